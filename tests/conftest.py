@@ -1,0 +1,55 @@
+"""Fixtures for every test. Nothing here imports torch, which one test environment lacks."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import trainmod
+from tests.support import BACKENDS, ROOT
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=BACKENDS,
+        help="test only this backend, and fail if it is missing (repeatable; default: all)",
+    )
+    parser.addoption(
+        "--recordings",
+        type=Path,
+        help="keep the conformance suite's artifacts and PyTorch's answers in this folder, and "
+        "reuse those that are there (default: a temporary folder)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    chosen_by_the_test = any(
+        "backend" in (names.replace(" ", "").split(",") if isinstance(names, str) else names)
+        for names in (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    )
+    if "backend" in metafunc.fixturenames and not chosen_by_the_test:
+        names = metafunc.config.getoption("backend") or BACKENDS
+        metafunc.parametrize("backend", names, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    """Each backend's name in turn. A missing one fails in CI, or when it was asked for by name."""
+    name = request.param
+    if name not in trainmod.available_backends():
+        reason = f"the {name} backend is not installed"
+        if os.environ.get("CI") or request.config.getoption("backend"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+    return name
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference models and public data that may lie beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "reference" / "models.py").is_file():
+        pytest.skip("needs the reference models and public data in ../shared")
+    return folder
