@@ -1,0 +1,1 @@
+"""From a PyTorch model to an artifact. This is the only package that computes with torch."""

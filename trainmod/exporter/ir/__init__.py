@@ -1,0 +1,1 @@
+"""The joint graph: a few dozen forward primitives that every runtime has."""
