@@ -49,3 +49,10 @@ def describe(extent: Extent) -> str:
     if operation in ("max", "min"):
         return f"{operation}({describe(left)}, {describe(right)})"
     return f"({describe(left)} {operation} {describe(right)})"
+
+
+def symbols(extent: Extent) -> set[str]:
+    """The symbols that `extent` depends on."""
+    if isinstance(extent, tuple):
+        return symbols(extent[1]) | symbols(extent[2])
+    return {extent} if isinstance(extent, str) else set()

@@ -2,9 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from trainmod import extents
+from trainmod.errors import ArtifactError
 from trainmod.extents import Extent
+
+T = TypeVar("T")
+
+VERSION = 1
+SIZE_LIMIT = 16 << 20
+DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
 
 # Dropout's hidden buffer: float32[4], holding the seed's low and high 24 bits and then the step
 # count's. It is float because ONNX Runtime's native Module can update no other type.
@@ -63,3 +79,174 @@ class Manifest:
     frozen_tensors: int
     frozen_values: int
     frozen_bytes: int
+
+
+def encode(manifest: Manifest) -> bytes:
+    """`manifest` as ASCII JSON."""
+    document = {"version": VERSION} | dataclasses.asdict(manifest)
+    text = json.dumps(document, separators=(",", ":"), default=int).encode()
+    check_size(len(text), "this artifact")
+    return text
+
+
+def check_size(size: int, name: str) -> None:
+    if size > SIZE_LIMIT:
+        raise ArtifactError(
+            f"the metadata of {name} takes {size} bytes, past the limit of {SIZE_LIMIT >> 20} MiB. "
+            "If the file is not damaged, export fewer methods to it."
+        )
+
+
+def check_version(version: object, known: int, name: str) -> None:
+    if type(version) is not int or version < 1:
+        raise ArtifactError(f"{name} is damaged: it has no format version. Export it again.")
+    if version > known:
+        raise ArtifactError(
+            f"{name} has format version {version}, newer than the version {known} that this "
+            "trainmod reads. Upgrade trainmod, or export the model again with this one."
+        )
+
+
+def decode(text: bytes | str, name: str) -> Manifest:
+    """The manifest that `encode` wrote into the file `name`, checked in full."""
+    check_size(len(text), name)
+    try:
+        document = _typed(json.loads(text), dict)
+        check_version(document.pop("version", None), VERSION, name)
+        manifest = _record(
+            Manifest,
+            document,
+            methods=_table(_method),
+            state=_list(_port),
+            frozen_hash=_text,
+            frozen_tensors=_count,
+            frozen_values=_count,
+            frozen_bytes=_count,
+        )
+        _check_references(manifest)
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(
+            f"{name} is damaged: its metadata is not valid ({error}). Export the model again."
+        ) from error
+    return manifest
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _typed(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise ValueError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _text(value: object) -> str:
+    _typed(value, str).encode()  # JSON can spell a lone surrogate
+    return _typed(value, str)
+
+
+def _integer(value: object) -> int:
+    _require(-(2**63) <= _typed(value, int) < 2**63, "a number is too large")
+    return _typed(value, int)
+
+
+def _count(value: object) -> int:
+    _require(_integer(value) >= 0, "a size is negative")
+    return _integer(value)
+
+
+def _list(item: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
+    return lambda value: tuple(item(entry) for entry in _typed(value, list))
+
+
+def _table(item: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
+    return lambda value: {_text(key): item(entry) for key, entry in _typed(value, dict).items()}
+
+
+def _record(kind: Callable[..., T], value: object, **fields: Callable[[Any], Any]) -> T:
+    found = _typed(value, dict)
+    _require(found.keys() == fields.keys(), f"expected the fields {', '.join(fields)}")
+    return kind(**{key: read(found[key]) for key, read in fields.items()})
+
+
+def _extent(value: Any, depth: int = 0) -> Extent:
+    if not isinstance(value, list):
+        return _text(value) if isinstance(value, str) else _integer(value)
+    _require(depth < 100, "a formula is nested too deeply")
+    _require(len(value) == 3 and _text(value[0]) in extents.OPERATIONS, "unknown formula")
+    return value[0], _extent(value[1], depth + 1), _extent(value[2], depth + 1)
+
+
+def _port(value: object) -> Port:
+    port = _record(Port, value, name=_text, shape=_list(_extent), dtype=_text)
+    _require(port.dtype in DTYPES, f"unknown dtype {port.dtype[:40]!r}")
+    fixed = [extent for extent in port.shape if isinstance(extent, int)]
+    _require(
+        len(port.shape) <= 32
+        and min(fixed, default=0) >= 0
+        and math.prod(size or 1 for size in fixed) < 2**48,
+        f"{port.name!r} has an impossible shape",
+    )
+    return port
+
+
+def _bounds(value: object) -> tuple[int, int | None]:
+    low, high = _typed(value, list)
+    return _count(low), None if high is None else _count(high)
+
+
+def _index_range(value: object) -> IndexRange:
+    return _record(
+        IndexRange,
+        value,
+        input=_text,
+        size=_count,
+        ignored=lambda entry: None if entry is None else _integer(entry),
+        whole=lambda entry: _typed(entry, bool),
+    )
+
+
+def _method(value: object) -> MethodManifest:
+    return _record(
+        MethodManifest,
+        value,
+        inputs=_list(_port),
+        outputs=_list(_port),
+        eval_outputs=_list(_port),
+        inference_outputs=_list(_text),
+        needs=_table(_list(_text)),
+        parameters=_list(_text),
+        buffers=_list(_text),
+        symbols=_table(_bounds),
+        conditions=_list(_extent),
+        index_ranges=_list(_index_range),
+    )
+
+
+def _distinct(ports: tuple[Port, ...]) -> set[str]:
+    names = {port.name for port in ports}
+    _require(len(names) == len(ports), "two tensors have one name")
+    return names
+
+
+def _check_references(manifest: Manifest) -> None:
+    state = _distinct(manifest.state)
+    for port in manifest.state:
+        _require(all(isinstance(size, int) for size in port.shape), "a weight has no fixed shape")
+        if port.name == RANDOM_STATE:
+            _require((port.shape, port.dtype) == ((4,), "float32"), "bad dropout counter")
+    _require(manifest.methods, "it lists no method")
+    for method in manifest.methods.values():
+        inputs, evaluated = _distinct(method.inputs), _distinct(method.eval_outputs)
+        own = method.parameters + method.buffers
+        _require(_distinct(method.outputs) and method.parameters, "a method trains nothing")
+        _require(len(set(own)) == len(own) and state.issuperset(own), "unknown or repeated weight")
+        _require(
+            method.needs.keys() == evaluated and evaluated.issuperset(method.inference_outputs),
+            "unknown output",
+        )
+        used = [name for names in method.needs.values() for name in names]
+        used += [limit.input for limit in method.index_ranges]
+        _require(inputs.issuperset(used), "unknown input")

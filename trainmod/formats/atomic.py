@@ -1,0 +1,228 @@
+"""Saves that leave the old artifact or the new one, whole, whenever they are cut short."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import filecmp
+import mmap
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainmod.errors import ArtifactError, InputError
+
+_STAGING = ".trainmod-staging-"
+# A data file with its contents' hash in its name never has to replace a different one.
+_HASHED_DATA = r".*\.[0-9a-f]{16}\.data"
+# What belongs to a training folder. Anything else in one is the user's.
+_FOLDER_MARK = "training_model.onnx"
+_FOLDER_FILES = re.compile(r"checkpoint|(training|eval|optimizer)_model(\.method-\d+)?\.onnx")
+
+
+def as_path(path: object, what: str = "path") -> Path:
+    """`path` as a `Path`, or an error that says why it cannot be one."""
+    if isinstance(path, str | os.PathLike):
+        text = os.fsdecode(path)
+        if text and "\0" not in text:
+            return Path(text)
+    came = repr(path) if isinstance(path, str | os.PathLike) else f"a {type(path).__name__}"
+    raise InputError(f"{what} must name a file or folder, as a str or a Path, but is {came}.")
+
+
+def write(path: str | os.PathLike[str], *pieces: Any) -> None:
+    """Replace the file at `path` with these buffers, one after another."""
+    with staged(path) as temporary, open(temporary, "wb") as file:
+        file.writelines(pieces)
+
+
+@contextlib.contextmanager
+def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Give a path with `path`'s name in a private folder, and move what is made there into place.
+
+    It may become a folder, a file, or a file with companions beside it. If the block raises,
+    nothing is left. An `OSError` becomes an `ArtifactError`.
+    """
+    given = as_path(path)
+    try:
+        destination = Path(os.path.realpath(given))
+        if destination.exists() and not (destination.is_file() or destination.is_dir()):
+            raise ArtifactError(f"{given} is a device, pipe or socket. Save to an ordinary file.")
+        with _staging_folder(destination.parent) as folder:
+            made = folder / destination.name
+            yield made
+            if made.is_dir():
+                _place_folder(made, destination)
+            else:
+                _place_file(made, destination)
+    except OSError as error:
+        remedy = {
+            errno.ENOSPC: "The disk is full: free some space",
+            errno.ENOENT: "Create its folder first",
+        }.get(error.errno or 0, "Check the folder's permissions and free space")
+        raise ArtifactError(
+            f"cannot write {given}: {error.strerror or error}. {remedy}, or save elsewhere. "
+            "What was there before is unchanged."
+        ) from error
+
+
+@contextlib.contextmanager
+def _staging_folder(parent: Path) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        # Every save holds a shared lock on the parent. Whoever gets it alone knows that any
+        # staging folder there was left by a process that was killed.
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                descriptor = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    for abandoned in parent.glob(_STAGING + "*"):
+                        shutil.rmtree(abandoned, ignore_errors=True)
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        folder = tempfile.mkdtemp(prefix=_STAGING, dir=parent)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield Path(folder)
+
+
+def _place_file(made: Path, destination: Path) -> None:
+    if destination.is_dir():
+        raise ArtifactError(f"{destination} is a folder, but this is one file. Give a file's path.")
+    parent = destination.parent
+    companions = [file for file in made.parent.iterdir() if file != made]
+    fresh = [file for file in companions if not os.path.lexists(parent / file.name)]
+    for file in companions:
+        if file not in fresh and not filecmp.cmp(file, parent / file.name, shallow=False):
+            raise ArtifactError(
+                f"{parent / file.name} exists, and cannot be replaced safely together with "
+                f"{destination.name}. Save under a new name, or delete both first."
+            )
+    obsolete = []
+    if destination.exists():
+        shutil.copymode(destination, made)
+        ours = re.escape(destination.name) + r"\.[0-9a-f]{16}\.data"
+        kept = {file.name for file in companions}
+        obsolete = [
+            file
+            for file in parent.iterdir()
+            if re.fullmatch(ours, file.name) and file.name not in kept and _names(destination, file)
+        ]
+    for file in (made, *fresh):
+        _sync_file(file)
+    placed = []
+    try:
+        for file in fresh:
+            placed.append(file.replace(parent / file.name))
+        if fresh:
+            _sync_folder(parent)
+        os.replace(made, destination)
+    except OSError:
+        for file in placed:
+            file.unlink()
+        raise
+    _sync_folder(parent)
+    for file in obsolete:
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _names(model: Path, data: Path) -> bool:
+    """Whether the file `model` refers to the file `data`."""
+    if not model.is_file() or not model.stat().st_size:
+        return False
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return text.find(os.fsencode(data.name)) >= 0
+
+
+def _place_folder(made: Path, destination: Path) -> None:
+    for file in made.iterdir():
+        _sync_file(file)
+    if destination.is_file():
+        raise ArtifactError(
+            f"{destination} is a file, but this artifact is a folder. Give another path."
+        )
+    existing = list(destination.iterdir()) if destination.exists() else []
+    if existing and not (destination / _FOLDER_MARK).is_file():
+        raise ArtifactError(
+            f"{destination} already holds other files, and no training artifact. Give a new or "
+            "empty folder."
+        )
+    for entry in existing:
+        if _FOLDER_FILES.fullmatch(entry.name) and not entry.is_dir():
+            continue
+        if re.fullmatch("constants" + _HASHED_DATA, entry.name):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, made / entry.name, symlinks=True, copy_function=_link)
+        else:
+            _link(entry, made / entry.name)
+    inside = None
+    if destination.exists():
+        shutil.copymode(destination, made)
+        with contextlib.suppress(OSError):
+            inside = Path.cwd() if Path.cwd().is_relative_to(destination) else None
+    _sync_folder(made)
+    if not existing:
+        if sys.platform == "win32" and destination.exists():
+            destination.rmdir()
+        os.replace(made, destination)
+    elif not _exchange(made, destination):
+        raise ArtifactError(
+            f"{destination} exists, and this file system cannot replace a folder in one step. "
+            "Save to a new folder."
+        )
+    _sync_folder(destination.parent)
+    if inside is not None:  # the working directory went with the old folder
+        os.chdir(inside)
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    """Give one of the user's files a place in the new folder, without taking it from the old."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except FileExistsError:
+        raise
+    except (OSError, NotImplementedError):
+        shutil.copy2(source, target, follow_symlinks=False)
+        if not os.path.islink(target):
+            _sync_file(Path(target))
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, if the system can."""
+    if sys.platform == "win32":
+        return False
+    libc = ctypes.CDLL(None, use_errno=True)
+    one, other, swap, here = os.fsencode(first), os.fsencode(second), 2, -100
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(here, one, here, other, swap)
+    elif hasattr(libc, "renamex_np"):  # macOS
+        failed = libc.renamex_np(one, other, swap)
+    else:
+        return False
+    code = ctypes.get_errno()
+    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+        raise OSError(code, os.strerror(code))
+    return not failed
+
+
+def _sync_file(path: Path) -> None:
+    with open(path, "r+b" if sys.platform == "win32" else "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
