@@ -13,7 +13,7 @@ test: .venv/.dev
 example: .venv/.runtimes
 	$(BIN)/python examples/digits.py $(ARGS)
 
-bench: .venv/.dev
+bench: .venv/.dev .venv-stock/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
@@ -43,3 +43,9 @@ test-slow: .venv/.dev
 .venv/.dev: $(SOURCES) | .venv/.torch
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/.runtimes
+
+# Stock onnxruntime cannot share an environment with the training build.
+.venv-stock/.ready: $(SOURCES)
+	test -x .venv-stock/bin/python || $(PYTHON) -m venv .venv-stock
+	.venv-stock/bin/python -m pip install --quiet --editable ".[onnxruntime]"
+	touch $@
