@@ -1,0 +1,5 @@
+import sys
+
+from trainmod.cli import main
+
+sys.exit(main())

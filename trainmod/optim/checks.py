@@ -1,0 +1,72 @@
+"""Checks of the arguments that the optimizers, the schedules and the training loop take."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainmod.arrays import as_array
+from trainmod.errors import InputError
+from trainmod.module import TrainingModule
+from trainmod.optim.portable import Floats
+from trainmod.signature import quoted
+
+
+def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:
+    """`value` as a float in [0, below)."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        result = float(value)
+        if 0 <= result < below and (result > 0 or not positive):
+            return abs(result)
+    least = "above 0" if positive else "of at least 0"
+    bound = "" if below == math.inf else f" and below {below:g}"
+    raise InputError(f"{name} must be a finite number {least}{bound}, but is {value!r}.")
+
+
+def count(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= least:
+        return int(value)
+    raise InputError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, int | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise InputError(f"{name} must be True or False, but is {value!r}.")
+
+
+def named(what: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(
+            f"{what} must be a mapping from names to arrays, but came as {type(value).__name__}. "
+            f"Pass module.named_{what}()."
+        )
+    return value
+
+
+def floats(what: str, value: object, shape: tuple[int, ...] | None = None) -> Floats:
+    """`value` as C-ordered float32, copied only if it must be."""
+    array = as_array(value, what)
+    if shape is not None and array.shape != shape:
+        raise InputError(f"{what} must have shape {shape}, but has shape {array.shape}.")
+    return np.require(array, np.float32, ("C", "A"))
+
+
+def same_names(what: str, expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    if expected.keys() != given.keys():
+        raise InputError(
+            f"{what} must have the same names as the weights. "
+            f"Missing: {quoted(name for name in expected if name not in given)}. "
+            f"Unexpected: {quoted(name for name in given if name not in expected)}."
+        )
+
+
+def module(value: object) -> None:
+    if not isinstance(value, TrainingModule):
+        raise InputError(
+            f"module must be what trainmod.load() returned, but is a {type(value).__name__}."
+        )

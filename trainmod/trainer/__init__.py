@@ -1,0 +1,5 @@
+"""The training loop."""
+
+from trainmod.trainer.loop import Trainer
+
+__all__ = ["Trainer"]
