@@ -90,7 +90,7 @@ class Lab:
         record = self.prepared(work.oracle, "benchmarks.oracle:prepare", workload=asdict(work))
         if "error" in record:
             shutil.rmtree(work.oracle)
-            raise SystemExit(f"PyTorch could not run {work.name}: {record['error']}")
+            raise WorkerError(f"PyTorch could not run {work.name}: {record['error']}")
 
     def export(self, work: Workload, name: str) -> dict[str, Any]:
         entry = CONTENDERS[name]

@@ -25,6 +25,10 @@ class WorkerError(Exception):
     """The worker raised, died or passed a limit, and has been ended."""
 
 
+class MachineFullError(Exception):
+    """Memory ran short within the cap, which says nothing about the contender."""
+
+
 @dataclass(frozen=True)
 class Limits:
     """Resident memory of a worker with its descendants, and the length of any one call."""
@@ -135,7 +139,10 @@ class Worker:
             if ready:
                 break
             if megabytes("MemAvailable", "meminfo") < _MACHINE_RESERVE_MB:
-                raise WorkerError(f"the machine ran short of memory at {resident / 1000:.1f} GB")
+                raise MachineFullError(
+                    f"the machine ran short of memory with a worker at {resident / 1000:.1f} GB: "
+                    "lower --memory-cap, or choose fewer --contenders"
+                )
             if time.monotonic() > deadline:
                 raise WorkerError(f"passed the time limit of {limits.seconds:g} s")
         if line := process.stdout.readline():

@@ -16,6 +16,7 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     # A stopped worker would otherwise outlive a driver that was killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # or Ctrl-C would be cached as a failure
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what libraries print goes to the log

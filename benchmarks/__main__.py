@@ -1,0 +1,109 @@
+"""Time trainmod's backends beside PyTorch and each runtime's own recipe."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from benchmarks import ROOT, report, run
+from benchmarks.contenders import CONTENDERS, OURS, PEERS
+from benchmarks.lab import Lab, cache_folder, say
+from benchmarks.process import Limits, MachineFullError, WorkerError
+from benchmarks.race import Schedule
+from benchmarks.targets import MODELS
+
+_CACHE = ROOT / ".bench_cache"
+
+
+def _names(known: Sequence[str], **groups: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        chosen = {name for word in text.split(",") for name in groups.get(word, [word])}
+        if unknown := sorted(chosen - set(known)):
+            choices = ", ".join([*known, *groups])
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {choices}")
+        return [name for name in known if name in chosen]
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--models", type=_names(MODELS), default=MODELS, help=",".join(MODELS))
+    add(
+        "--contenders",
+        type=_names(list(CONTENDERS), ours=OURS, peers=PEERS),
+        default=list(CONTENDERS),
+        help=f"ours, peers, or any of {','.join(CONTENDERS)}",
+    )
+    add(
+        "--reference",
+        type=Path,
+        default=ROOT.parent / "shared/reference/models.py",
+        help="the file that defines the models",
+    )
+    add(
+        "--stock-python",
+        type=Path,
+        default=ROOT / ".venv-stock/bin/python",
+        help="an interpreter with stock onnxruntime",
+    )
+    add("--rounds", type=int, default=Schedule.rounds, help="default: %(default)s")
+    add("--seconds", type=float, default=Schedule.seconds, help="of a turn (%(default)s)")
+    add("--memory-cap", type=float, default=Limits.gigabytes, help="GB a process (%(default)s)")
+    add("--time-limit", type=float, default=Limits.seconds, help="seconds a task (%(default)s)")
+    add("--cache", type=Path, default=_CACHE, help="for prepared files and logs")
+    add("--results", type=Path, default=_CACHE / "results.json", help="the run's JSON file")
+    add("--steps-only", action="store_true", help="skip peaks, growth, overhead and AdamW alone")
+    add("--keep-exports", action="store_true", help="reuse trainmod's exports from the last run")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--prepare", action="store_true", help="export and compile, but time nothing")
+    mode("--publish", action="store_true", help="only write --results into docs/performance.md")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.publish:
+        if not options.results.is_file():
+            parser.error(f"{options.results} does not exist: run the benchmark first")
+        report.publish(json.loads(options.results.read_text()), ROOT / "docs/performance.md")
+        return
+    if sys.platform != "linux":
+        parser.error("the benchmark reads memory from /proc, so it needs Linux")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not options.reference.is_file():
+        parser.error(
+            f"the models are not part of this repository, and {options.reference} does not exist. "
+            "Pass --reference PATH: docs/performance.md says what that file must define."
+        )
+    if "onnxruntime" in options.contenders and not options.stock_python.exists():
+        parser.error(
+            f"the onnxruntime contender needs stock onnxruntime, and {options.stock_python} does "
+            "not exist. Use `make bench`, which creates it, or pass --stock-python PATH."
+        )
+    lab = Lab(
+        options.reference.resolve(),
+        cache_folder(options.cache.resolve(), options.reference),
+        options.stock_python.absolute(),  # resolving the link would leave its environment
+        Limits(options.memory_cap, options.time_limit),
+        options.keep_exports,
+    )
+    extras = not options.steps_only
+    exports = run.prepare(lab, options.models, options.contenders, extras)
+    if not options.prepare:
+        schedule = Schedule(options.rounds, options.seconds)
+        print(report.markdown(run.measure(lab, exports, schedule, extras, options.results)))
+        say(f"\nResults are in {options.results}, and each process's log under {lab.cache}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (MachineFullError, WorkerError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,91 @@
+"""A whole run: prepare every file, then measure one model at a time."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import platform
+from collections.abc import Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+from benchmarks import THREADS, probes
+from benchmarks.contenders import CONTENDERS
+from benchmarks.lab import Lab
+from benchmarks.race import Result, Schedule, race
+from benchmarks.targets import GROWTH, GROWTH_MODELS, LARGE_MODELS
+from benchmarks.workload import Workload
+
+Exports = dict[tuple[Workload, str], Result]
+
+
+def _processor() -> str:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    info = {key.strip(): value.strip() for key, _, value in lines}
+    flags = info.get("flags", "").split()
+    # A virtual machine often hides the model's name, but not its numbers.
+    details = [f"family {info['cpu family']}, model {info['model']}"] if "model" in info else []
+    details += ["AVX-512"] if "avx512f" in flags else ["AVX2"] if "avx2" in flags else []
+    return f"{info.get('model name', 'a processor')} ({', '.join(details) or platform.machine()})"
+
+
+def _prepare_model(lab: Lab, model: str, contenders: Sequence[str], extras: bool) -> Exports:
+    work = lab.workload(model)
+    lab.prepare_oracle(work)
+    layouts = work.facts()["has_conv2d"]
+    entries = [(work, name) for name in contenders if layouts or name != "eager-channels-last"]
+    ours = [name for name in contenders if CONTENDERS[name].ours]
+    if extras and ours and model in GROWTH_MODELS:
+        grown = lab.workload(model, GROWTH)
+        lab.prepare_oracle(grown)
+        entries += [(grown, name) for name in ours]
+    return {entry: lab.export(*entry) for entry in entries}
+
+
+def prepare(
+    lab: Lab, models: Sequence[str], contenders: Sequence[str], extras: bool
+) -> dict[str, Exports]:
+    """Exporting keeps about one core busy, so the small models go beside the large ones."""
+
+    def lane(large: bool) -> dict[str, Exports]:
+        chosen = (model for model in models if (model in LARGE_MODELS) == large)
+        return {model: _prepare_model(lab, model, contenders, extras) for model in chosen}
+
+    with ThreadPool(1) as pool:  # its thread is a daemon, so Ctrl-C does not wait for it
+        small = pool.apply_async(lane, (False,))
+        exports = lane(large=True) | small.get()
+    return {model: exports[model] for model in models}
+
+
+def measure(
+    lab: Lab, exports: dict[str, Exports], schedule: Schedule, extras: bool, output: Path
+) -> dict[str, Any]:
+    """Write `output` after each model, so that an interrupted run keeps what it has."""
+    results: dict[str, Any] = {
+        "version": 1,
+        "date": datetime.date.today().isoformat(),
+        "machine": {
+            "processor": _processor(),
+            "threads": min(THREADS, len(os.sched_getaffinity(0))),
+            "python": platform.python_version(),
+        },
+        "peaks": {},
+        "models": {},
+        "optimizer": {},
+    }
+    output.parent.mkdir(parents=True, exist_ok=True)
+    names = [name for entries in exports.values() for _, name in entries]
+    if extras:
+        libraries = dict.fromkeys(CONTENDERS[name].library for name in names)
+        results["peaks"] = probes.matrix_peaks(lab, libraries)
+    any_ours = any(CONTENDERS[name].ours for name in names)
+    for model, entries in exports.items():
+        for (work, name), result in race(lab, entries, schedule, extras).items():
+            empty = {"flops": work.facts()["flops"], "contenders": {}}
+            results["models"].setdefault(work.name, empty)["contenders"][name] = result
+        if extras and any_ours and model in probes.OPTIMIZER_MODELS:
+            results["optimizer"][model] = probes.optimizer_alone(lab, lab.workload(model), schedule)
+        output.write_text(json.dumps(results, indent=1) + "\n")
+    return results
