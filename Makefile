@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-SOURCES := pyproject.toml $(wildcard setup.py trainmod/*/*.c)
+SOURCES := pyproject.toml $(wildcard setup.py trainmod/*/*.[ch])
 
 .PHONY: test example bench lint test-examples test-slow
 
