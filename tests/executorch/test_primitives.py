@@ -1,0 +1,286 @@
+"""Every primitive against the reference evaluator, on each side of the choice of kernels."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import sympy
+
+import trainmod
+from tests.executorch.graphs import Graph
+from trainmod.exporter.ir import ops
+from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, REDUCTIONS, UNARY, Value
+
+N = sympy.Symbol("n", integer=True, positive=True)
+SHAPES = {"small": (2, 3, 4), "large": (20, 33, 40), "dynamic": (N, 33, 40), "inner": (20, 33, N)}
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 1e-20, -1e-20, 0.5, 100, -100, 3e38]
+
+
+@pytest.fixture
+def graph():
+    return Graph({"n": 19})
+
+
+@pytest.fixture(params=SHAPES.values(), ids=SHAPES)
+def shape(request):
+    return request.param
+
+
+def elementwise(a, b):
+    results = {op: ops.unary(op, a) for op in sorted(UNARY)}
+    for op in ("add", "sub", "mul", "div", "maximum", "minimum", *sorted(COMPARISONS)):
+        results[op] = ops.binary(op, a, b)
+        results[f"{op} 0"] = ops.binary(op, a, 0.0)
+        results[f"0.5 {op}"] = ops.binary(op, 0.5, b)
+    for op in sorted(COMPARISONS):
+        condition = ops.binary(op, a, b)
+        results[f"where {op}"] = ops.where(condition, a, b)
+        results[f"where {op} else 0"] = ops.where(condition, b, 0.0)
+        results[f"where {op} 0"] = ops.where(ops.binary(op, a, 0.0), 0.0, b)
+        results[f"where 2 {op}"] = ops.where(ops.binary(op, 2.0, a), b, -math.inf)
+        results[f"count {op}"] = ops.cast(ops.binary(op, a, 0.5), FLOAT)
+    return results | {
+        "pow": ops.power(ops.abs_(a), b),
+        "relu": ops.clamp(a, 0),
+        "relu6": ops.clamp(a, 0, 6),
+        "at most": ops.clamp(a, high=-0.5),
+    }
+
+
+def test_elementwise(graph, shape, tmp_path):
+    a, b = graph.floats(*shape), graph.floats(*shape)
+    results = elementwise(a, b) | {"gelu": ops.gelu(a, False), "gelu tanh": ops.gelu(a, True)}
+    graph.check(results, tmp_path)
+
+
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_elementwise_keeps_nan_and_infinity(graph, repeats, tmp_path):
+    pairs = np.array(list(itertools.product(SPECIAL, SPECIAL)) * repeats, FLOAT)
+    results = elementwise(graph.given(pairs[:, 0].copy()), graph.given(pairs[:, 1].copy()))
+    del results["sign"]  # NumPy's is NaN for NaN, and PyTorch's is 0
+    graph.check(results, tmp_path)
+
+
+def test_products_pools_and_reductions_keep_nan_and_infinity(graph, tmp_path):
+    results = {}
+    for place in (0, 1, 17, 39):
+        values = graph.random.standard_normal((30, 24, 40), FLOAT)
+        values[0, 0, place], values[2, 3, place], values[5, place // 2, 7] = np.nan, -np.inf, np.nan
+        values[7] = -np.inf
+        x = graph.given(values)
+        rows = ops.reshape(x, (720, 40))
+        weight = ops.constant(graph.random.random((40, 40), FLOAT))
+        image = ops.reshape(x, (3, 10, 24, 40))
+        found = {op: ops.reduce(op, x, [2]) for op in ("sum", "amax", "amin")} | {
+            "amax 1": ops.reduce("amax", x, [1]),
+            "sum 1": ops.reduce("sum", x, [1]),
+            "softmax": ops.softmax(x),
+            "log_softmax": ops.softmax(x, "log_softmax"),
+            "linear": ops.clamp(ops.matmul(rows, weight), 0, 6),
+            "matmul": ops.matmul(rows, ops.exp(weight)),
+            "max_pool": window("max_pool", image, (), (2, 2), (2, 2), 0, 1),
+        }
+        results |= {f"{name} at {place}": value for name, value in found.items()}
+    graph.check(results, tmp_path)
+
+
+def test_broadcasting(graph, shape, tmp_path):
+    results = {}
+    for kept in itertools.product((False, True), repeat=3):
+        part = [size if keep else 1 for size, keep in zip(shape, kept, strict=True)]
+        rest = [1 if keep else size for size, keep in zip(shape, kept, strict=True)]
+        for kind, draw in (("float", graph.floats), ("int", lambda *s: graph.integers(1, 9, *s))):
+            a, b, whole = draw(*part), draw(*rest), draw(*shape)
+            for op in ("sub", "mul", "le", "maximum", "div"):
+                for i, pair in enumerate(
+                    [(a, b), (a, whole), (whole, a), (draw(*part[1:]), whole)]
+                ):
+                    results[f"{kind} {op} {kept} {i}"] = ops.binary(op, *pair)
+            results[f"{kind} where {kept}"] = ops.where(ops.lt(a, 1), b, whole)
+            results[f"{kind} expand {kept}"] = ops.expand(a, shape)
+    graph.check(results, tmp_path)
+
+
+def test_integers_are_exact(graph, shape, tmp_path):
+    a, b = graph.integers(-(2**62), 2**62, *shape), graph.integers(1, 2**20, *shape)
+    yes, no = graph.integers(0, 2, *shape, dtype=BOOL), graph.integers(0, 2, *shape, dtype=BOOL)
+    results = {op: ops.binary(op, a, b) for op in ("add", "sub", "and", "or", "xor", "minimum")}
+    results |= {f"bool {op}": ops.binary(op, yes, no) for op in ("and", "or", "xor")}
+    results |= {op: ops.unary(op, a) for op in ("neg", "abs", "sign")}
+    results |= {op: ops.binary(op, a, ops.add(a, ops.and_(b, 1))) for op in COMPARISONS}
+    results |= {op: ops.reduce(op, b, [1]) for op in ("sum", "amax", "amin")}
+    results |= {
+        "mul": ops.mul(b, 2**40 + 1),
+        "trunc_div": ops.trunc_div(a, b),
+        "by negative": ops.trunc_div(a, ops.neg(b)),
+        "by power of two": ops.trunc_div(ops.and_(a, 2**32 - 1), 256),
+        "signed by power of two": ops.trunc_div(a, 256),
+        "where": ops.where(yes, a, b),
+        "cumsum": ops.cumsum(b, 1),
+    }
+    graph.check(results, tmp_path)
+
+
+def test_casts(graph, shape, tmp_path):
+    dtypes = [np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "f4")]
+    results = {}
+    for source in dtypes:
+        x = graph.integers(0 if source.kind != "i" else -128, 128, *shape, dtype=source)
+        results |= {f"{source} {target}": ops.cast(x, target) for target in dtypes}
+    results["fractions"] = ops.cast(ops.mul(graph.floats(*shape), 5.0), INT)
+    graph.check(results, tmp_path)
+
+
+def test_along_axes(graph, shape, tmp_path):
+    x = graph.floats(*shape)
+    results = {"softmax": ops.softmax(x), "log_softmax": ops.softmax(x, "log_softmax")}
+    for count in (1, 2, 3):
+        for axes, op in itertools.product(itertools.combinations(range(3), count), REDUCTIONS):
+            operand = ops.add(ops.mul(x, 0.01), 1.0) if op == "prod" else x
+            results[f"{op} {axes}"] = ops.reduce(op, operand, axes)
+    for axis in range(3):
+        results[f"argmax {axis}"] = ops.argmax(ops.floor(x), axis)
+        results[f"cumsum {axis}"] = ops.cumsum(x, axis)
+    graph.check(results | {"topk": ops.topk(x, 2)}, tmp_path, rtol=1e-4, atol=3e-4)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, INT, BOOL], ids=str)
+def test_moving_data(graph, shape, dtype, tmp_path):
+    x, y = (graph.integers(0, 2 if dtype == BOOL else 999, *shape, dtype=dtype) for _ in "xy")
+    results = {f"transpose {p}": ops.transpose(x, p) for p in itertools.permutations(range(3))}
+    for axis, size in enumerate(shape):
+        results |= {
+            f"head {axis}": ops.slice_(x, axis, 0, 1),
+            f"tail {axis}": ops.slice_(x, axis, 1, size - 1),
+            f"last {axis}": ops.slice_(x, axis, size - 1, 1),
+            f"stride {axis}": ops.slice_(x, axis, 1, ops.dims.floor_div(size, 2), 2),
+            f"two {axis}": ops.concat([x, y], axis),
+            f"many {axis}": ops.concat([x, y, ops.slice_(x, axis, 0, 1)] * 4, axis),
+            f"pad {axis}": ops.pad_axis(x, axis, 1, 2, 1),
+            f"pad by size {axis}": ops.pad_axis(x, axis, shape[0], 0),
+        }
+    deep = ops.reshape(graph.integers(0, 2, 2**8, shape[0], dtype=dtype), (2,) * 8 + shape[:1])
+    results |= {
+        "reshape": ops.reshape(x, (-1, shape[1])),
+        "deep transpose": ops.transpose(deep, (8, 7, 6, 5, 4, 3, 2, 1, 0)),
+        "deep sum": ops.add(deep, ops.slice_(deep, 3, 0, 1)),
+        "full": ops.full(shape, 1, dtype),
+        "arange": ops.arange(shape[0]),
+        "size": ops.as_value(shape[0] * shape[2] + 1, INT),
+        "an input": x,
+        "it again": x,
+    }
+    graph.check(results, tmp_path)
+
+
+def test_indexing(graph, shape, tmp_path):
+    x, results = graph.floats(*shape), {}
+    for axis in range(3):
+        index = ops.check(graph.integers(0, 2, *shape), shape[axis])
+        one = ops.slice_(index, axis, 0, 1)
+        results |= {
+            f"take {axis}": ops.take(x, graph.integers(0, 2, 5), axis),
+            f"take fixed {axis}": ops.take(x, ops.constant([1, 0, 1]), axis),
+            f"gather {axis}": ops.gather(x, index, axis),
+            f"scatter_add {axis}": ops.scatter(x, index, ops.exp(x), axis, add=True),
+            f"scatter {axis}": ops.scatter(x, one, ops.slice_(x, axis, 1, 1), axis, add=False),
+        }
+    for rows in (7, 3000):
+        index, source = graph.integers(0, 7, shape[0] * 9), graph.floats(shape[0] * 9, 100)
+        index = ops.mul(index, rows // 7)
+        results[f"add_rows {rows}"] = ops.add_rows(graph.floats(rows, 100), index, source)
+        results[f"to zeros {rows}"] = ops.add_rows(ops.full((rows, 100), 0.0), index, source)
+    graph.check(results, tmp_path)
+
+
+@pytest.mark.parametrize("wrong", [-1, 19, 2**40, -(2**63)])
+@pytest.mark.parametrize("size", [19, N], ids=["fixed", "dynamic"])
+def test_an_index_out_of_range_fails_the_run_and_nothing_else(graph, size, wrong, tmp_path):
+    x, index = graph.floats(size, 4), graph.given([3, 18])
+    with graph.load([ops.take(x, ops.check(index, size), 0)], tmp_path) as module:
+        with pytest.raises(trainmod.InputError, match="out of range") as caught:
+            module.execute_forward_backward("forward", (graph.feeds["x0"], [3, wrong]))
+        assert "0x" not in str(caught.value)
+        (taken,) = module.execute_forward_backward("forward", graph.feeds)
+    np.testing.assert_array_equal(taken, graph.feeds["x0"][[3, 18]])
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, N)], ids=str)
+def test_matmul(graph, batch, tmp_path):
+    results = {}
+    sizes = [(1, 2, 10), (5, 1, 3), (32, 200, 150), (150, 32, 2), (N, 40, 7), (40, N, 50)]
+    for (m, k, n), flip_a, flip_b in itertools.product(sizes, (False, True), (False, True)):
+        a = graph.floats(*batch, *((k, m) if flip_a else (m, k)))
+        b = graph.floats(*batch, *((n, k) if flip_b else (k, n)))
+        sides = {"free": (a, b)}
+        if ops.dims.is_static(*b.shape):
+            sides["fixed b"] = a, ops.constant(graph.feeds[b["name"]])
+        if ops.dims.is_static(*a.shape):
+            sides["fixed a"] = ops.constant(graph.feeds[a["name"]]), b
+        for kind, pair in sides.items():
+            name = f"{kind} {m} {k} {n} {flip_a} {flip_b}"
+            results[name] = ops.matmul(*pair, flip_a, flip_b)
+            for bias in (graph.floats(n), ops.constant(np.arange(n), FLOAT)):
+                biased = ops.add(ops.matmul(*pair, flip_a, flip_b), bias)
+                results[f"{name} {bias.op}"] = ops.clamp(biased, 0, 6)
+    graph.check(results, tmp_path, atol=1e-4)
+
+
+def window(op, x, weights, kernel, stride, padding, dilation, groups=1):
+    pads = ((padding, 0), (0, padding))
+    places = [
+        ops.dims.floor_div(size + padding - dilation * (extent - 1) - 1, step) + 1
+        for size, extent, step in zip(x.shape[1:3], kernel, stride, strict=True)
+    ]
+    shape = (x.shape[0], *places, weights[0].shape[0] if weights else x.shape[3])
+    attrs = {"groups": groups} if weights else {"kernel": kernel}
+    attrs |= {"stride": stride, "padding": pads, "dilation": (dilation,) * 2}
+    return Value(op, (x, *weights), shape, FLOAT, channels_last=True, **attrs)
+
+
+@pytest.mark.parametrize("image", [(2, 9, 11), (N, 9, 11), (2, N, 11)], ids=str)
+def test_windows(graph, image, tmp_path):
+    x, results = graph.floats(*image, 8), {}
+    options = itertools.product([(1, 1), (3, 2), (3, 3)], [(1, 1), (2, 3)], (0, 1), (1, 2))
+    for kernel, *rest in options:
+        if kernel != (1, 1):
+            results[f"pool {kernel} {rest}"] = window("max_pool", x, (), kernel, *rest)
+        for groups, out in ((1, 6), (2, 6), (8, 8), (8, 16)):
+            weight = ops.constant(graph.random.standard_normal((out, *kernel, 8 // groups), FLOAT))
+            bias = [ops.constant(np.arange(out), FLOAT)] * (groups > 1)
+            y = window("conv", x, (weight, *bias), kernel, *rest, groups)
+            results[f"conv {kernel} {rest} {groups} {out}"] = ops.clamp(y, 0) if out == 8 else y
+    graph.check(results, tmp_path)
+
+
+def test_tensors_of_no_elements(graph, tmp_path):
+    none, some = graph.floats(3, 0), graph.floats(3, 40)
+    results = {
+        "itself": ops.exp(none),
+        "sum": ops.reduce("sum", none, [1]),
+        "matmul": ops.matmul(none, none, transpose_b=True),
+        "pad": ops.pad_axis(none, 1, 1, 1, 2.0),
+        "take": ops.take(some, graph.integers(0, 1, 0), 1),
+        "scalar": ops.exp(graph.floats()),
+    }
+    graph.check(results, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tensors_that_share_memory_do_not_overwrite_each_other(graph, seed, tmp_path):
+    random = np.random.default_rng(seed)
+    pool = [graph.floats(8, 16), graph.floats(8, 16)]
+    steps = [
+        ops.add,
+        lambda a, b: ops.tanh(a),
+        lambda a, b: ops.mul(a, ops.slice_(b, 0, 0, 1)),
+        lambda a, b: ops.sub(ops.slice_(a, 0, 2, 1), a),
+        lambda a, b: ops.concat([ops.slice_(a, 0, 4, 4), ops.neg(ops.slice_(b, 0, 0, 4))], 0),
+        lambda a, b: ops.slice_(ops.concat([a, b, a], 0), 0, 4, 8),
+        lambda a, b: ops.reshape(ops.transpose(a, (1, 0)), (8, 16)),
+    ]
+    for _ in range(60):
+        a, b = (pool[-int(random.integers(1, min(len(pool), 4) + 1))] for _ in "ab")
+        pool.append(steps[random.integers(len(steps))](a, b))
+    graph.check({str(i): pool[i] for i in (20, 40, -3, -2, -1)}, tmp_path, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,99 @@
+"""The `executorch` backend: a training `.pte`, ours or ExecuTorch's own, with its `.ptd` if any."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainmod.backends.executorch import runtime
+from trainmod.backends.executorch.foreign import ForeignModule
+from trainmod.backends.executorch.native import NativeModule
+from trainmod.errors import ArtifactError
+from trainmod.formats import checksum, manifest
+from trainmod.formats.pte import container, external, ours
+from trainmod.module import TrainingModule
+
+if TYPE_CHECKING:
+    from trainmod.backends import Options
+
+
+def problem() -> str | None:
+    for package in ("executorch", "torch"):
+        try:
+            found = importlib.util.find_spec(package) is not None
+        except (ImportError, ValueError):
+            found = False
+        if not found:
+            return f"{package} is not installed. Run {runtime.INSTALL}."
+    return None
+
+
+def load(source: Path | bytes, options: Options) -> TrainingModule:
+    data, name = _contents(source, "the given data")
+    sealed = checksum.is_sealed(data)
+    if sealed:
+        checksum.verify(data, name)
+    named = container.read(data, name, plans=False).named
+    if not sealed and not named.keys().isdisjoint(ours.METADATA):
+        checksum.verify(data, name)
+    if ours.SAVED in named:
+        manifest.check_version(int.from_bytes(named[ours.SAVED], "little"), ours.VERSION, name)
+
+    if ours.MANIFEST in named:
+        manifest.check_size(len(named[ours.MANIFEST]), name)
+        described = manifest.decode(bytes(named[ours.MANIFEST]), name)
+        if ours.DATA_SEAL in named:
+            data = _with_weights(container.read(data, name), source, options.data)
+        return NativeModule(data, name, described, options.threads, options.seed)
+
+    pte = container.read(data, name)
+    # Only the runtime can tell whether a delegate needs the .ptd, so it gets any that there is.
+    delegated = any(plan["delegates"] for plan in pte.plans) and not sealed
+    if external.wants_data(pte) or (delegated and (options.data or _beside(source))):
+        data = _with_weights(pte, source, options.data)
+    return ForeignModule(data, name, pte, options.threads)
+
+
+def _contents(file: Path | bytes, unnamed: str) -> tuple[bytes, str]:
+    """A file's bytes and name. It is not mapped, since a mapped file that shrinks is a crash."""
+    if isinstance(file, bytes):
+        return file, unnamed
+    try:
+        if file.exists() and not file.is_file():
+            kind = "a folder" if file.is_dir() else "not an ordinary file"
+            raise ArtifactError(f"{file} is {kind}. Pass the path of a file.")
+        return file.read_bytes(), str(file)
+    except OSError as error:
+        raise ArtifactError(f"cannot read {file}: {error.strerror}. Check the path.") from error
+
+
+def _beside(source: Path | bytes) -> Path | None:
+    if isinstance(source, Path):
+        for program in (source, source.resolve()):
+            if external.path_beside(program).exists():
+                return external.path_beside(program)
+    return None
+
+
+def _with_weights(pte: container.Pte, source: Path | bytes, given: Path | bytes | None) -> bytes:
+    """Fill `pte` from its `.ptd`, which the runtime's loader cannot take, and give it as bytes."""
+    file = _beside(source) if given is None else given
+    if file is None:
+        where = (
+            f", and {external.path_beside(source)} is missing" if isinstance(source, Path) else ""
+        )
+        raise ArtifactError(
+            f"this program's weights are external data in a .ptd file{where}. Pass that file as "
+            "data=."
+        )
+    weights, name = _contents(file, "the given data=")
+    seal = pte.named.pop(ours.DATA_SEAL, None)
+    if seal is not None and seal != weights[-checksum.SEAL_SIZE :]:
+        external.read(weights, name)
+        checksum.verify(weights, name)
+        raise ArtifactError(
+            f"{name} holds another program's weights. Pass the .ptd that was exported with the .pte."
+        )
+    external.move_in(pte, weights, name)
+    return b"".join(container.pieces(pte))

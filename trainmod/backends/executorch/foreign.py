@@ -1,0 +1,153 @@
+"""A training `.pte` that another tool wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends.executorch import runtime
+from trainmod.backends.executorch.native import write
+from trainmod.backends.executorch.runtime import Pool, Program
+from trainmod.errors import ArtifactError
+from trainmod.formats.manifest import MethodManifest
+from trainmod.formats.optimizer_record import OptimizerRecord
+from trainmod.formats.pte import ours, schema, tables
+from trainmod.formats.pte.codec import Table
+from trainmod.formats.pte.container import Pte
+from trainmod.module import TrainingModule
+
+
+class _Step:
+    """One training method. It has a program to itself, since methods overwrite each other."""
+
+    def __init__(self, program: Program, plan: Table, manifest: MethodManifest) -> None:
+        self._program, self._name = program, plan["name"]
+        self._inputs = tables.entries_of(plan, "inputs")
+        self._first = first = len(manifest.outputs)
+        self._generation = Pool.generation
+        self._native = program.load(self._name)
+        second = first + len(manifest.parameters)
+        entries = [entry for _, entry in tables.entries_of(plan, "outputs")]
+        buffers = tables.buffers_of(plan, len(manifest.parameters))
+        flat = self._native.get_outputs(clone_outputs=False)
+
+        # FQN -> the live array and the tensor in the plan.
+        self.state: dict[str, tuple[Array, Table]] = {
+            fqn: (program.view(flat[index]), entries[index])
+            for index, fqn in enumerate(manifest.parameters, second)
+        }
+        for fqn in manifest.buffers:
+            self.state[fqn] = program.view(self._native.get_attribute(fqn)), buffers[fqn]
+        # A gradient may be a view, a constant, or another gradient. Those are copied out.
+        places = [schema.place_of(entry) for entry in entries]
+        self._copied: list[tuple[int, Array]] = []
+        self.joint: list[Array | None] = [None] * first
+        for index in range(first, second):
+            if (
+                places[index] is None
+                or places.count(places[index]) > 1
+                or not _is_plain(entries[index])
+            ):
+                self._copied.append((index, aligned_zeros(entries[index]["sizes"], np.float32)))
+                self.joint.append(self._copied[-1][1])
+            else:
+                self.joint.append(program.view(flat[index]))
+        self.joint += [self.state[fqn][0] for fqn in manifest.parameters]
+
+    def run(self, inputs: list[Array]) -> list[Array]:
+        arrays = iter(inputs)
+        values = [
+            runtime.as_tensor(_laid_out(next(arrays), entry["dim_order"]))
+            if kind == "Tensor"
+            else entry.get("value")
+            for kind, entry in self._inputs
+        ]
+        with Pool.lock:
+            if self._generation != Pool.generation:
+                self._reload()
+            try:
+                flat = self._native.call(values, clone_outputs=False)
+            except RuntimeError as error:
+                raise runtime.failure(error, self._name) from None
+        for index, gradient in self._copied:
+            gradient[...] = flat[index].numpy()
+        return [_owned(output) for output in flat[: self._first]]
+
+    def _reload(self) -> None:
+        kept = [(array, array.copy()) for array, _ in self.state.values()]
+        try:
+            self._native = self._program.load(self._name)
+            self._generation = Pool.generation
+        finally:
+            for array, values in kept:
+                array[...] = values
+
+
+def _is_plain(tensor: Table) -> bool:
+    order = list(tensor["dim_order"] or ())
+    return not tensor["shape_dynamism"] and order == sorted(order)
+
+
+def _laid_out(array: Array, order: Sequence[int] | None) -> Array:
+    """A copy of `array` whose axes lie in memory in this order. The runtime does not check it."""
+    return array.transpose(order or ()).copy().transpose(np.argsort(order or ()).tolist())
+
+
+def _owned(output: Any) -> Array:
+    return np.array(output.numpy() if hasattr(output, "numpy") else output, order="C")
+
+
+class ForeignModule(TrainingModule):
+    _backend = "executorch"
+
+    def __init__(self, data: bytes, name: str, pte: Pte, threads: int | None) -> None:
+        manifest = tables.describe(pte, name)
+        Pool.claim(self, threads)
+        self._contents = pte
+        plans = {plan["name"]: plan for plan in reversed(pte.plans)}
+        self._steps = {
+            key: _Step(Program(data, name), plans[key], method)
+            for key, method in manifest.methods.items()
+        }
+        buffers = {
+            fqn: self._steps[key].state[fqn][0]
+            for key, method in manifest.methods.items()
+            for fqn in method.buffers
+        }
+        joint = {key: step.joint for key, step in self._steps.items()}
+        super().__init__(manifest, joint, buffers, seed=None)
+
+    def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        return self._steps[method].run(inputs)
+
+    def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
+        pte = self._contents
+        # Tensors that began equal share one block in the file, so each gets a new one.
+        old, pte.mutable = pte.mutable, [b""]
+        live = {id(t): array for step in self._steps.values() for array, t in step.state.values()}
+        for plan in pte.plans:
+            for tensor in schema.tensors(plan):
+                if id(tensor) in live:
+                    block = live[id(tensor)].transpose(tensor["dim_order"] or ()).tobytes()
+                elif tensor["data_buffer_idx"] and schema.place_of(tensor):
+                    block = old[tensor["data_buffer_idx"]]
+                else:
+                    continue
+                tensor["data_buffer_idx"] = len(pte.mutable)
+                pte.mutable.append(block)
+        pte.named[ours.SAVED] = bytes([ours.VERSION])
+        write(path, pte)
+
+    def _infer(self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]) -> NoReturn:
+        raise ArtifactError("this .pte has no eval graph. Export the model with trainmod.export.")
+
+    def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> NoReturn:
+        self._infer(method, {}, outputs)
+
+    def _release(self) -> None:
+        self._steps, self._contents = {}, Pte()
+        Pool.release(self)

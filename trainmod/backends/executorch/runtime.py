@@ -1,0 +1,186 @@
+"""The only place that touches ExecuTorch's private Python bindings."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainmod.arrays import Array
+from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, StateError
+
+INSTALL = 'pip install "trainmod[executorch]"'
+
+# runtime/core/error.h
+_CAUSES = {
+    0x01: "an internal error",
+    0x02: "a call at the wrong time",
+    0x10: "a size or an operation that it does not support",
+    0x11: "an operation that it does not implement",
+    0x12: "an invalid argument",
+    0x13: "a value of the wrong type",
+    0x14: "an operator that it has no kernel for",
+    0x20: "missing data or a missing delegate",
+    0x21: "too little memory",
+    0x22: "data that it cannot read",
+    0x23: "an invalid program",
+    0x24: "missing or invalid external data",
+    0x30: "a delegate's data that is damaged or from another version",
+}
+_CODE = re.compile(r"0x:?([0-9a-f]+)")
+
+
+class Pool:
+    """The runtime's threads, which all modules of a process share.
+
+    A loaded XNNPACK method keeps a pointer to them. Once they are replaced, `generation` changes,
+    and such a method must be loaded again before it runs. Hold `lock` from that test to the run.
+    """
+
+    lock = threading.RLock()
+    generation = 0
+    _default = 0
+    _claims: weakref.WeakSet[object] = weakref.WeakSet()
+
+    @classmethod
+    def claim(cls, owner: object, threads: int | None) -> None:
+        with cls.lock, _captured_log():
+            if not cls._default:
+                cls._default = bindings()._threadpool_get_thread_count()
+                if hasattr(os, "sched_getaffinity"):  # the runtime counts cores that are not ours
+                    cls._default = min(cls._default, len(os.sched_getaffinity(0)))
+                cls._resize(threads or cls._default)
+            if threads is not None:
+                cls._claims.add(owner)
+                cls._resize(threads)
+
+    @classmethod
+    def release(cls, owner: object) -> None:
+        with cls.lock:
+            if owner in cls._claims:
+                cls._claims.remove(owner)
+                if not cls._claims:
+                    with _captured_log():
+                        cls._resize(cls._default)
+
+    @classmethod
+    def _resize(cls, threads: int) -> None:
+        if bindings()._threadpool_get_thread_count() != threads:
+            cls.generation += 1
+            bindings()._unsafe_reset_threadpool(threads)
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls.generation += 1
+        cls.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Pool._after_fork)
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        importlib.import_module("torch")  # the bindings link against it
+        # Not the public portable_lib, which also imports the compiler and takes seconds.
+        return importlib.import_module("executorch.extension.pybindings._portable_lib")
+    except (ImportError, OSError) as error:
+        raise BackendUnavailableError(
+            f"executorch is installed, but does not import ({error}). It works only with the "
+            f"torch that it was built for: run {INSTALL}."
+        ) from error
+
+
+@contextlib.contextmanager
+def _captured_log() -> Iterator[io.StringIO]:
+    with contextlib.redirect_stderr(io.StringIO()) as log:
+        yield log
+
+
+def _code(error: Exception) -> int | None:
+    found = _CODE.search(str(error))
+    return int(found[1], 16) if found else None
+
+
+def _cause(error: Exception) -> str:
+    code = _code(error)
+    return str(error) if code is None else _CAUSES.get(code, "an unknown error")
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    with Pool.lock, _captured_log() as log:
+        try:
+            yield
+        except MemoryError:
+            raise ArtifactError(
+                f"{name} needs more memory than there is. If it has dynamic shapes, export it "
+                "with smaller maxima."
+            ) from None
+        except (RuntimeError, IndexError, ValueError) as error:
+            lines = [line.partition("] ")[2] for line in log.getvalue().splitlines()]
+            plain = [line for line in lines if line and "0x" not in line]
+            telling = [line for line in plain if "Missing operator" in line] or plain
+            detail = f" ({telling[0].rstrip('.')})" if telling else ""
+            raise ArtifactError(
+                f"ExecuTorch cannot load {name}, because of {_cause(error)}{detail}. If the file "
+                "is not damaged, pass any .ptd of its weights as data=, or export the model with "
+                "trainmod.export."
+            ) from None
+
+
+def failure(error: RuntimeError, method: str) -> Exception:
+    """The error for a run that the runtime gave up on."""
+    if _code(error) in (0x10, 0x12):
+        return InputError(
+            f"method {method!r} failed on this batch: an index is out of range, or the inputs' "
+            "sizes do not fit each other. Check the labels, token ids and shapes."
+        )
+    return StateError(
+        f"ExecuTorch could not run method {method!r}, because of {_cause(error)}. Export the "
+        "model again with trainmod.export."
+    )
+
+
+class _Memory:
+    """What an array over the runtime's memory keeps alive. The runtime's tensors own nothing."""
+
+    def __init__(self, array: Array, owner: object) -> None:
+        self.__array_interface__ = array.__array_interface__
+        self.owner = owner
+
+
+class Program:
+    """A loaded `.pte`. Its methods share its memory, and loading one resets that one's weights."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        self.data = data  # the runtime reads it, but does not keep it alive
+        self.name = name
+        with _loading(name):
+            strongest = bindings().Verification.InternalConsistency
+            self._native = bindings()._load_program_from_buffer(
+                data, program_verification=strongest
+            )
+
+    def load(self, method: str) -> Any:
+        with _loading(self.name):
+            return self._native.load_method(method)
+
+    def view(self, tensor: Any) -> Array:
+        """A tensor in the program's planned memory, as an array that keeps that alive."""
+        array: Array = tensor.numpy()
+        return np.asarray(_Memory(array, self._native)) if array.size else array.copy()
+
+
+def as_tensor(array: Array) -> Any:
+    return importlib.import_module("torch").from_numpy(array)

@@ -1,0 +1,71 @@
+"""The lowering to ExecuTorch, which writes a training `.pte` straight from a program's graphs."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainmod.exporter.executorch import memory
+from trainmod.exporter.executorch.emit import Emitter, Store
+from trainmod.exporter.executorch.lower import lower
+from trainmod.exporter.executorch.sizes import Sizes
+from trainmod.exporter.ir.program import Method, Program
+from trainmod.exporter.ir.value import Value, rewrite
+from trainmod.formats import checksum, manifest
+from trainmod.formats.pte import container, external, ours, tables
+
+# Past this many bytes, the frozen weights go to a .ptd.
+EXTERNAL_ABOVE = 2 * 10**9
+
+
+def write(program: Program, path: Path) -> None:
+    """Write `path`, and a `.ptd` beside it if the weights call for one. This is not atomic."""
+    store = Store(program.state)
+    pte = store.pte
+    serves = {}
+    offset = 0
+    for name, method in program.methods.items():
+        described = program.manifest.methods[name]
+        sizes = Sizes(described.symbols)
+        results = lower(_on_inputs(method, method.training_results), sizes)
+        first, last = len(method.outputs), len(method.outputs) + len(method.gradients)
+        places = {}
+        for gradient in results[first:last]:
+            places[gradient] = ours.GRADIENTS, offset
+            offset += memory.aligned(sizes.nbytes(gradient))
+        step = Emitter(store, sizes, method.inputs, results, places)
+        for fqn, value in zip(described.buffers, results[last:], strict=True):
+            step.update(fqn, value)
+        outputs = [*map(step.tensor, results[:last]), *map(step.state, described.parameters)]
+        pte.plans += [step.plan(name, outputs), *tables.write(name, first, described.parameters)]
+
+        results = lower(_on_inputs(method, method.eval_outputs), sizes)
+        evaluation = Emitter(store, sizes, method.inputs, results, {})
+        pte.plans.append(evaluation.plan(ours.eval_name(name), [*map(evaluation.tensor, results)]))
+        serves[name] = evaluation.serves
+
+    pte.named[ours.SERVES] = json.dumps(serves, separators=(",", ":")).encode()
+    pte.named[ours.MANIFEST] = manifest.encode(program.manifest)
+    for name, described in program.manifest.methods.items():
+        if outputs_wanted := described.inference_outputs:
+            pte.plans.append(
+                ours.prune(pte, name, described, outputs_wanted, ours.predict_name(name))
+            )
+
+    pieces = container.pieces(pte)
+    if sum(map(len, pieces)) > EXTERNAL_ABOVE:
+        data = external.path_beside(path)
+        checksum.write_sealed(data, external.move_out(pte, keep=ours.METADATA))
+        with open(data, "rb") as file:
+            file.seek(-checksum.SEAL_SIZE, os.SEEK_END)
+            pte.named[ours.DATA_SEAL] = file.read()
+        pieces = container.pieces(pte)
+    checksum.write_sealed(path, pieces)
+
+
+def _on_inputs(method: Method, results: Sequence[Value]) -> list[Value]:
+    """`results` computed from the very objects in `method.inputs`."""
+    inputs = {x["name"]: x for x in method.inputs}
+    return rewrite(results, lambda x, _: inputs[x["name"]] if x.op == "input" else None)

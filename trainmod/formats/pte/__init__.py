@@ -1,0 +1,1 @@
+"""ExecuTorch's `.pte` programs and `.ptd` weights, read and written without ExecuTorch."""
