@@ -64,9 +64,7 @@ BACKENDS = {
     "onnxruntime": Backend("ort", "an .onnx file", ("providers",)),
 }
 
-_LOADABLE = (
-    "Pass a training .pte, an .onnx from trainmod.export, or a folder of training artifacts."
-)
+_LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."
 
 # (offset, bytes there, what such a file is)
 _WRONG_KINDS = (

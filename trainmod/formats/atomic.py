@@ -19,11 +19,11 @@ from typing import Any
 from trainmod.errors import ArtifactError, InputError
 
 _STAGING = ".trainmod-staging-"
-# A data file with its contents' hash in its name never has to replace a different one.
-_HASHED_DATA = r".*\.[0-9a-f]{16}\.data"
 # What belongs to a training folder. Anything else in one is the user's.
 _FOLDER_MARK = "training_model.onnx"
-_FOLDER_FILES = re.compile(r"checkpoint|(training|eval|optimizer)_model(\.method-\d+)?\.onnx")
+_FOLDER_FILES = re.compile(
+    r"checkpoint(\.data)?|(training|eval|optimizer)_model(\.method-\d+)?\.onnx"
+)
 
 
 def as_path(path: object, what: str = "path") -> Path:
@@ -108,6 +108,7 @@ def _place_file(made: Path, destination: Path) -> None:
     obsolete = []
     if destination.exists():
         shutil.copymode(destination, made)
+        # Data files of ours have a checksum in their name, so the old and the new can coexist.
         ours = re.escape(destination.name) + r"\.[0-9a-f]{16}\.data"
         kept = {file.name for file in companions}
         obsolete = [
@@ -157,8 +158,6 @@ def _place_folder(made: Path, destination: Path) -> None:
         )
     for entry in existing:
         if _FOLDER_FILES.fullmatch(entry.name) and not entry.is_dir():
-            continue
-        if re.fullmatch("constants" + _HASHED_DATA, entry.name):
             continue
         if entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, made / entry.name, symlinks=True, copy_function=_link)

@@ -36,14 +36,16 @@ def sealed(data: Buffer) -> bytes:
     return b"".join((data, seal(zlib.crc32(data), memoryview(data).nbytes)))
 
 
-def write_sealed(path: str | os.PathLike[str], pieces: Iterable[Buffer]) -> None:
-    """Write `pieces` and their seal without joining them. This alone is not atomic."""
+def write_sealed(path: str | os.PathLike[str], pieces: Iterable[Buffer]) -> bytes:
+    """Write `pieces` without joining them, then their seal, which is returned. It is not atomic."""
     crc = 0
     with open(path, "wb") as file:
         for piece in pieces:
             crc = zlib.crc32(piece, crc)
             file.write(piece)
-        file.write(seal(crc, file.tell()))
+        ending = seal(crc, file.tell())
+        file.write(ending)
+    return ending
 
 
 def is_sealed(data: Buffer) -> bool:

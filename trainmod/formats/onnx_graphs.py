@@ -1,17 +1,20 @@
-"""What the exporter hands to the two ONNX formats."""
+"""What the exporter hands to the two ONNX formats, and what they hand to the backends."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trainmod.arrays import Array
-from trainmod.formats.manifest import Manifest
+from trainmod.formats.blob import Blob
+from trainmod.formats.manifest import Manifest, Port
 
 if TYPE_CHECKING:
     import onnx
 
 OPSET = 20
+# The newest that ONNX Runtime 1.19.2 reads.
+IR_VERSION = 10
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,29 @@ class OnnxProgram:
     state: dict[str, Array]
     # The frozen weights, by FQN, and every other constant.
     constants: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """One computation within `model`, which reads state and constants by their names."""
+
+    model: onnx.ModelProto
+    # Each table maps a public name to the tensor that carries it.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    gradients: dict[str, str] = field(default_factory=dict)
+    updates: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadedProgram:
+    manifest: Manifest
+    training: dict[str, Runnable]
+    evaluation: dict[str, Runnable]
+    state: dict[str, Array]
+    constants: dict[str, Array]
+    # The files that some of `constants` are views of.
+    blobs: list[Blob]
+    # Only for what other tools wrote, whose declared output shapes may be wrong.
+    foreign: bool = False
+    eval_inputs: dict[str, tuple[Port, ...]] = field(default_factory=dict)

@@ -18,6 +18,8 @@ class OptimizerRecord:
     # 0 is PyTorch's AdamW. 1 adds eps before the bias correction, and decays after the update.
     adam_mode: int = 0
     correct_bias: bool = True
+    # The norm that the model clips all gradients to before an update, if it does.
+    max_norm: float | None = None
     # What the checkpoint holds: the updates made so far, the rate, and Adam's moments by FQN.
     step: int = 0
     lr: float | None = None

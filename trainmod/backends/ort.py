@@ -1,0 +1,21 @@
+"""The `onnxruntime` backend: our joint graph as plain ONNX, on any build of ONNX Runtime."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainmod.backends import Options, ort_runtime
+
+if TYPE_CHECKING:
+    from trainmod.module import TrainingModule
+
+
+def problem() -> str | None:
+    return ort_runtime.problem(training=False)
+
+
+def load(source: Path | bytes, options: Options) -> TrainingModule:
+    from trainmod.backends.ort_files import OnnxFileModule
+
+    return OnnxFileModule(source, options)
