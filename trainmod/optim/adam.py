@@ -107,12 +107,6 @@ class AdamW(Adam):
         return 0.0, 1 - lr * weight_decay, 0.0
 
 
-class UncorrectedAdamW(AdamW):
-    """ONNX Runtime's AdamW with `correct_bias` 0."""
-
-    _correct_bias = False
-
-
 class LateDecayAdamW(AdamW):
     """ONNX Runtime's `adam_mode` 1: eps joins before the bias correction, and decay comes last."""
 
@@ -122,5 +116,7 @@ class LateDecayAdamW(AdamW):
         return 0.0, 1.0, lr * weight_decay
 
 
-class UncorrectedLateDecayAdamW(LateDecayAdamW):
+class UncorrectedAdamW(LateDecayAdamW):
+    """The same with `correct_bias` 0, which only that mode allows."""
+
     _correct_bias = False

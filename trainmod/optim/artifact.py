@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from trainmod.errors import ArtifactError, InputError
 from trainmod.formats.optimizer_record import OptimizerRecord
 from trainmod.module import TrainingModule
 from trainmod.optim import checks
-from trainmod.optim.adam import AdamW, LateDecayAdamW, UncorrectedAdamW, UncorrectedLateDecayAdamW
+from trainmod.optim.adam import AdamW, LateDecayAdamW, UncorrectedAdamW
 from trainmod.optim.base import Optimizer, Rate
 from trainmod.optim.sgd import SGD
 
 _ADAMW = {
     (kind._adam_mode, kind._correct_bias): kind
-    for kind in (AdamW, UncorrectedAdamW, LateDecayAdamW, UncorrectedLateDecayAdamW)
+    for kind in (AdamW, LateDecayAdamW, UncorrectedAdamW)
 }
 
 
@@ -33,8 +35,13 @@ def from_artifact(module: TrainingModule, lr: Rate = 1e-3) -> Optimizer:
         if record.kind == "sgd":
             optimizer = SGD(weights)
         else:
+            betas = record.betas
+            # ONNX Runtime takes 1 - beta in float32. Mode 0 follows PyTorch instead, so that an
+            # AdamW of ours comes back from `save` bit for bit.
+            if record.adam_mode == 1:
+                betas = float(np.float32(betas[0])), float(np.float32(betas[1]))
             optimizer = _ADAMW[record.adam_mode, record.correct_bias](
-                weights, betas=record.betas, eps=record.eps, weight_decay=record.weight_decay
+                weights, betas=betas, eps=record.eps, weight_decay=record.weight_decay
             )
         _take_up(optimizer, record)
     except (InputError, KeyError) as error:
@@ -42,7 +49,7 @@ def from_artifact(module: TrainingModule, lr: Rate = 1e-3) -> Optimizer:
             f"the artifact's optimizer cannot be used ({error}). Generate the artifacts again."
         ) from error
     optimizer.lr = lr
-    optimizer._max_norm = getattr(record, "max_norm", None)
+    optimizer._max_norm = record.max_norm
     return optimizer
 
 

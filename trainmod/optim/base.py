@@ -172,7 +172,7 @@ class Optimizer(ABC):
                 f"setting for all weights, but this is {self._kind} with {came}. Save without "
                 "optimizer=, and keep its state with trainmod.save_checkpoint."
             )
-        return replace(record, step=self._steps, lr=lr)
+        return replace(record, step=self._steps, lr=lr, max_norm=self._max_norm)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take up what `state_dict` returned, or raise and change nothing.
@@ -250,7 +250,7 @@ def _fields(what: str, value: object, *keys: str) -> Mapping[str, Any]:
 def _as_groups(parameters: object) -> list[Mapping[str, Any]]:
     if isinstance(parameters, Mapping):
         return [{"params": parameters}]
-    groups = list(parameters) if isinstance(parameters, Iterable) else [parameters]
+    groups: list[Any] = list(parameters) if isinstance(parameters, Iterable) else [parameters]
     for group in groups:
         if not isinstance(group, Mapping) or "params" not in group:
             raise InputError(

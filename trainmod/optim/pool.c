@@ -1,5 +1,6 @@
 /* Workers that sleep between jobs, so that they never take a core from the runtime's threads.
- * Tasks are claimed one by one: a worker that wakes late costs nothing but its own share. */
+ * Each thread starts on its own run of tasks, which keeps its reads sequential, and then helps with
+ * the others': a worker that wakes late costs nothing but its own share. */
 
 #include "pool.h"
 
@@ -8,11 +9,18 @@
 #include <signal.h>
 #include <stdatomic.h>
 
+enum { MAX_THREADS = 64 };
+
+typedef struct {
+    _Alignas(64) atomic_size_t next;
+    size_t end;
+} Run;
+
 typedef struct {
     pool_task task;
     void *context;
-    size_t count;
-    atomic_size_t next;
+    int threads;
+    Run *runs;
     fenv_t rounding;
 } Job;
 
@@ -22,8 +30,11 @@ static Job *current;
 static int workers, seats;
 static atomic_int busy;
 
-static void drain(Job *job) {
-    for (size_t i; (i = atomic_fetch_add(&job->next, 1)) < job->count;) job->task(job->context, i);
+static void drain(Job *job, int seat) {
+    for (int turn = 0; turn < job->threads; turn++) {
+        Run *run = &job->runs[(seat + turn) % job->threads];
+        for (size_t i; (i = atomic_fetch_add(&run->next, 1)) < run->end;) job->task(job->context, i);
+    }
 }
 
 static void *work(void *unused) {
@@ -31,13 +42,13 @@ static void *work(void *unused) {
     for (;;) {
         while (seats == 0) pthread_cond_wait(&posted, &lock);
         Job *job = current;
-        seats--;
+        int seat = seats--;
         busy++;
         pthread_mutex_unlock(&lock);
         /* A library may have set flush-to-zero on the caller's thread alone, and a result must not
          * depend on which thread claimed the task. */
         fesetenv(&job->rounding);
-        drain(job);
+        drain(job, seat);
         pthread_mutex_lock(&lock);
         if (--busy == 0) pthread_cond_signal(&left);
     }
@@ -81,9 +92,15 @@ static int post(Job *job, int helpers) {
 }
 
 void pool_run(pool_task task, void *context, size_t count, int threads) {
-    Job job = {.task = task, .context = context, .count = count};
+    threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+    Run runs[MAX_THREADS];
+    for (int k = 0; k < threads; k++) {
+        atomic_init(&runs[k].next, count * k / threads);
+        runs[k].end = count * (k + 1) / threads;
+    }
+    Job job = {.task = task, .context = context, .threads = threads, .runs = runs};
     int shared = threads > 1 && post(&job, threads - 1);
-    drain(&job);
+    drain(&job, 0);
     if (!shared) return;
     /* A worker's last task ends within microseconds, sooner than a sleeper could be woken. */
     for (int turn = 0; turn < 50000 && busy; turn++) {}
