@@ -37,6 +37,21 @@ _OPERATIONS = {
 }
 
 
+class Symbol(sympy.Symbol):  # type: ignore[misc]
+    """A dynamic size, which remembers the size that it was traced with."""
+
+    example: int
+
+    def _hashable_content(self) -> Any:
+        return (*super()._hashable_content(), self.example)
+
+
+def symbol(name: str, example: int) -> Symbol:
+    new: Symbol = Symbol.__xnew__(Symbol, name, integer=True, positive=True)
+    new.example = example
+    return new
+
+
 def dim(size: Any) -> Dim:
     """`size` as a Dim: a plain int whenever it is fixed."""
     if type(size) is int:
@@ -79,7 +94,23 @@ def smaller(a: Dim, b: Dim) -> Dim:
     return min(a, b) if is_static(a, b) else dim(functions.Min(a, b))
 
 
+def is_negative(size: Dim) -> bool:
+    """Tracing records the sign of a dynamic index as a condition, so any allowed sizes would do."""
+    return example_of(size) < 0
+
+
+def example_of(size: Dim) -> int:
+    if isinstance(size, int):
+        return size
+    return int(
+        size.xreplace({symbol: sympy.Integer(symbol.example) for symbol in size.free_symbols})
+    )
+
+
 def symbols_in(size: Any) -> set[str]:
+    """Of a Dim, or of all the Dims in nested tuples."""
+    if isinstance(size, tuple):
+        return set().union(*map(symbols_in, size))
     return {symbol.name for symbol in size.free_symbols} if isinstance(size, sympy.Basic) else set()
 
 

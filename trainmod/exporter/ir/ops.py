@@ -12,10 +12,15 @@ import sympy
 
 from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.dims import Dim, Shape
-from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, Value
+from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, UNARY, Value
 
 Operand: TypeAlias = Any  # a Value, a Python number or a Dim
 DType: TypeAlias = np.dtype[Any]
+
+_FLOAT_OPERATIONS = {
+    **{"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum"},
+    **{"IntTrueDiv": "div", "FloatTrueDiv": "div", "Pow": "pow", "FloatPow": "pow"},
+}
 
 
 def constant(array: Any, dtype: DType | None = None, name: str | None = None) -> Value:
@@ -29,17 +34,33 @@ def as_value(x: Operand, dtype: DType) -> Value:
         return cast(x, dtype)
     if isinstance(x, sympy.Basic):
         if x.free_symbols:
-            return cast(Value("size", (), (), INT, extent=x), dtype)
+            return cast(_from_sizes(x), dtype)
         x = int(x) if x.is_Integer else float(x)
     with np.errstate(over="ignore", invalid="ignore"):
         return constant(np.asarray(x).astype(dtype))
+
+
+def _from_sizes(x: Any) -> Value:
+    """A number that Python code computed from dynamic sizes."""
+    if x.is_integer:
+        return Value("size", (), (), INT, extent=x)
+    kind, operands = type(x).__name__, [as_value(operand, FLOAT) for operand in x.args]
+    if kind == "ToFloat":
+        return operands[0]
+    if kind.startswith("OpaqueUnaryFn_") and kind.partition("_")[2] in UNARY:
+        return unary(kind.partition("_")[2], operands[0])
+    if kind not in _FLOAT_OPERATIONS:
+        raise NotImplementedError(f"{x} cannot be computed from dynamic sizes")
+    return functools.reduce(functools.partial(binary, _FLOAT_OPERATIONS[kind]), operands)
 
 
 def scalar_of(x: Value) -> Any:
     """The one number that fills `x`, if it is plainly so; else None."""
     while x.op in ("expand", "reshape", "transpose"):
         x = x.inputs[0]
-    return x["array"].item() if x.op == "constant" and x["array"].size == 1 else None
+    # A named constant may be a buffer that turns out to be updated.
+    is_plain = x.op == "constant" and x["array"].size == 1 and x["name"] is None
+    return x["array"].item() if is_plain else None
 
 
 def full(shape: Iterable[Dim], fill: Operand, dtype: DType = FLOAT) -> Value:
@@ -81,9 +102,13 @@ def unary(op: str, x: Value) -> Value:
     return Value(op, (cast(x, FLOAT),), x.shape, BOOL if op == "isnan" else FLOAT)
 
 
+def _is_float(x: Operand) -> bool:
+    return isinstance(x, float) or (isinstance(x, sympy.Basic) and not x.is_integer)
+
+
 def _common_dtype(*operands: Operand) -> DType:
     dtypes = {x.dtype for x in operands if isinstance(x, Value)}
-    if FLOAT in dtypes or any(isinstance(x, float) for x in operands):
+    if FLOAT in dtypes or any(map(_is_float, operands)):
         return FLOAT
     if dtypes == {BOOL} and all(isinstance(x, Value | bool) for x in operands):
         return BOOL
@@ -128,6 +153,13 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
         return or_(and_(condition, a), and_(not_(condition), b))
     shape = broadcast_shapes(condition.shape, a.shape, b.shape)
     return Value("where", (condition, a, b), shape, dtype)
+
+
+def gate(is_open: Value, gradient: Value) -> Value:
+    """`where(is_open, gradient, 0)` for an activation's gradient; a pass picks its fastest form."""
+    return Value(
+        "gate", (is_open, gradient), broadcast_shapes(is_open.shape, gradient.shape), FLOAT
+    )
 
 
 def _with(shape: Shape, axis: int, size: Dim) -> Shape:

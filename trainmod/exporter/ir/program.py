@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from trainmod.exporter.ir.value import Value
+from trainmod.exporter.ir import dims
+from trainmod.exporter.ir.value import Value, walk
 from trainmod.formats.manifest import Manifest
 
 
@@ -30,6 +32,26 @@ class Method:
     @property
     def training_results(self) -> tuple[Value, ...]:
         return self.outputs + self.gradients + self.updates
+
+    def symbol_sources(self) -> dict[str, tuple[str, int]]:
+        """The input and axis that each symbol is read from: not the labels, if there is a choice."""
+        reads = Counter(
+            value["name"] for y in self.eval_outputs for value in walk([y]) if value.op == "input"
+        )
+        sources: dict[str, tuple[str, int]] = {}
+        for x in sorted(self.inputs, key=lambda x: -reads[x["name"]]):
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, dims.Symbol):
+                    sources.setdefault(size.name, (x["name"], axis))
+        return sources
+
+    def needs(self, output: Value) -> tuple[str, ...]:
+        """The inputs that `output` is computed from, or takes a size from."""
+        values, sources = walk([output]), self.symbol_sources()
+        names = {value["name"] for value in values if value.op == "input"}
+        symbols = dims.symbols_in(tuple((v.shape, *v.attrs.values()) for v in values))
+        names |= {sources[symbol][0] for symbol in symbols}
+        return tuple(x["name"] for x in self.inputs if x["name"] in names)
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,10 @@ Products and windows
     max_pool (x)        kernel, stride, padding, dilation, channels_last
 
 The last two are 2-D, with a (before, after) pair of padding for each axis. A weight is
-[out, in / groups, h, w], or with channels_last [out, h, w, in / groups]. `ir/windows.py` has a few
-more operators, which the passes expand before any lowering.
+[out, in / groups, h, w], or with channels_last [out, h, w, in / groups].
+
+Three more kinds never reach a lowering: `uniform` (see random.py), `gate` (see ops.py), and
+`refused`, which stands for the result of an operator that cannot be exported.
 """
 
 from __future__ import annotations

@@ -1,0 +1,142 @@
+"""From the user's methods to a Program: trace each, settle what is state, optimise, describe."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainmod.errors import ExportError
+from trainmod.exporter import passes
+from trainmod.exporter.calling import Call
+from trainmod.exporter.capture.joint import Trace, trace
+from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.index_ranges import index_ranges
+from trainmod.exporter.ir import dims, random
+from trainmod.exporter.ir.program import Method, Program
+from trainmod.exporter.ir.value import FLOAT, Value, rewrite, walk
+from trainmod.exporter.weights import Weights, fingerprint
+from trainmod.formats.manifest import RANDOM_STATE, Manifest, MethodManifest, Port
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of one method."""
+
+    call: Call
+    output_names: tuple[str, ...] | None
+    inference_outputs: tuple[str, ...] | None
+
+
+def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded: bool) -> Program:
+    """With `bounded`, every dynamic dimension gets a greatest size."""
+    weights = Weights({name: request.call.model for name, request in requests.items()})
+    traces = {name: trace(request.call, weights.leaves) for name, request in requests.items()}
+    updated = {name for training, _, _ in traces.values() for name in training.updates}
+    graphs = []
+    for training, evaluation, _ in traces.values():
+        if any(value.op == "uniform" for value in walk(training.results + evaluation.results)):
+            training.updates[RANDOM_STATE] = random.advanced_state()
+        graphs += [_with_state(t, weights, updated) for t in (training, evaluation)]
+    try:
+        optimised = iter(passes.optimise(graphs, target))
+    except IndexError as error:
+        raise ExportError(f"the model indexes a tensor out of range: {error}.") from error
+
+    methods, described = {}, {}
+    for name, (training, evaluation, symbols) in traces.items():
+        results, outputs = tuple(next(optimised)), len(training.outputs) + len(training.captured)
+        updates = outputs + len(training.gradients)
+        methods[name] = Method(
+            tuple(training.inputs.values()),
+            results[:outputs],
+            results[outputs:updates],
+            results[updates:],
+            tuple(next(optimised)),
+        )
+        described[name] = _describe(
+            requests[name], methods[name], training, evaluation, symbols, bounded
+        )
+
+    arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
+    state = {n: arrays[n] for m in described.values() for n in m.parameters + m.buffers}
+    frozen = weights.frozen(updated)
+    manifest = Manifest(
+        methods=described,
+        state=tuple(Port(name, array.shape, array.dtype.name) for name, array in state.items()),
+        frozen_hash=fingerprint(frozen),
+        frozen_tensors=len(frozen),
+        frozen_values=sum(array.size for array in frozen.values()),
+        frozen_bytes=sum(array.nbytes for array in frozen.values()),
+    )
+    return Program(manifest, methods, state)
+
+
+def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> list[Value]:
+    """Buffers are traced as constants. Those that some method updates become state."""
+    for name in updated & traced.values_read.keys():
+        raise ExportError(
+            f"data-dependent control flow cannot be exported: the code {traced.values_read[name]} "
+            f"reads the value of buffer {name!r}, which changes from step to step. Keep it a tensor."
+        )
+
+    def rule(value: Value, _: Value) -> Value | None:
+        if value.op == "refused":
+            raise ExportError(value["why"])
+        is_state = value.op == "constant" and value["name"] in updated
+        return weights.state(value["name"]) if is_state else None
+
+    return rewrite(traced.results, rule)
+
+
+def _describe(
+    request: Request,
+    method: Method,
+    training: Trace,
+    evaluation: Trace,
+    symbols: Symbols,
+    bounded: bool,
+) -> MethodManifest:
+    defaults = [name for name, _ in training.outputs]
+    chosen = defaults if request.output_names is None else request.output_names
+    if len(chosen) != len(defaults):
+        raise ExportError(
+            f"output_names has {len(chosen)} names, {list(chosen)}, but the model returns "
+            f"{len(defaults)} tensors. Give one name for each; captured outputs name themselves."
+        )
+    renamed = dict(zip(defaults, chosen, strict=True))
+    names, eval_names = (
+        [renamed.get(name, name) for name, _ in t.outputs] + list(t.captured)
+        for t in (training, evaluation)
+    )
+    if any(len(set(n)) != len(n) for n in (names, eval_names)):
+        raise ExportError(
+            f"two outputs have the same name, among {names}. Pass distinct output_names."
+        )
+    inference = request.inference_outputs
+    if inference is None:
+        inference = tuple(name for name in eval_names if name != names[0])
+    elif not set(inference) <= set(eval_names) or len(set(inference)) != len(inference):
+        raise ExportError(
+            f"inference_outputs is {list(inference)}, but must be distinct names from {eval_names}."
+        )
+    return MethodManifest(
+        inputs=_ports(list(training.inputs), method.inputs),
+        outputs=_ports(names, method.outputs),
+        eval_outputs=_ports(eval_names, method.eval_outputs),
+        inference_outputs=inference,
+        needs=dict(zip(eval_names, map(method.needs, method.eval_outputs), strict=True)),
+        parameters=tuple(training.gradients),
+        buffers=tuple(training.updates),
+        symbols=symbols.bounds(bounded),
+        conditions=symbols.conditions(),
+        index_ranges=index_ranges(method.training_results, method.eval_outputs),
+    )
+
+
+def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, tuple(map(dims.to_extent, value.shape)), value.dtype.name)
+        for name, value in zip(names, values, strict=True)
+    )

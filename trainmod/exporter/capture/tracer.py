@@ -1,0 +1,303 @@
+"""The dispatch mode that turns each ATen call into primitives.
+
+It sits below autograd, so it sees the backward pass as PyTorch derives it, a custom Function's too.
+An operator is translated by its rule, or else by PyTorch's decomposition of it into others.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from trainmod.errors import ExportError
+from trainmod.exporter import randomness, rules
+from trainmod.exporter.capture import reading
+from trainmod.exporter.capture.aliases import Cell, strided_view
+from trainmod.exporter.capture.location import Location, frames_from, locate
+from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.ir import ops, random
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.rules import Result
+from trainmod.exporter.tensors import numpy_dtype, to_array
+
+aten = torch.ops.aten
+
+_QUERIES = {
+    *("prim::device", "prim::layout", "aten::sym_size", "aten::sym_stride", "aten::sym_numel"),
+    *("aten::sym_storage_offset", "aten::is_contiguous", "aten::sym_is_contiguous", "aten::dim"),
+    *("aten::is_strides_like_format", "aten::is_non_overlapping_and_dense", "aten::is_same_size"),
+}
+_ASSERTIONS = {"aten::_assert_async", "aten::_assert_tensor_metadata", "aten::_assert_scalar"}
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, symbols: Symbols, module_names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._symbols = symbols
+        self._module_names = module_names
+        # By id, with the tensor, so that the id is not reused.
+        self._cells: dict[int, tuple[Tensor, Cell]] = {}
+        self._outside: set[Cell] = set()
+        self._decomposing: list[OpOverload] = []
+        self._forward_locations: dict[int, Location] = {}
+        # Named constants whose values Python code has read.
+        self.values_read: dict[str, Location] = {}
+
+    def bind(self, tensor: Tensor, value: Value) -> Cell:
+        cell = Cell(value)
+        cell.strides = self._symbols.shape(tensor.stride())
+        self._cells[id(tensor)] = (tensor, cell)
+        return cell
+
+    def read(self, tensor: Tensor) -> Value:
+        return self._cell(tensor).read()
+
+    def _cell(self, tensor: Tensor) -> Cell:
+        if id(tensor) not in self._cells:
+            if isinstance(tensor, FakeTensor):
+                raise ExportError(f"a tensor {self.location()} was made outside the traced call.")
+            with _disable_current_modes():
+                self._outside.add(self.bind(tensor, ops.constant(to_array(tensor).copy())))
+        return self._cells[id(tensor)][1]
+
+    def location(self) -> Location:
+        """In the backward pass, the place of the forward call that is being differentiated."""
+        node = torch._C._current_autograd_node()
+        if node is not None and node._sequence_nr() in self._forward_locations:
+            return self._forward_locations[node._sequence_nr()]
+        return locate(frames_from(sys._getframe()), self._module_names)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func._schema.name
+        if name in _QUERIES or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if name in _ASSERTIONS:
+            return None
+        if not self._decomposing:
+            number = torch.autograd._get_sequence_nr() - 1
+            if number not in self._forward_locations:
+                self._forward_locations[number] = self.location()
+        if name in reading.READERS:
+            values = [self.read(x) if isinstance(x, Tensor) else x for x in args]
+            return reading.read(name, values, self.location(), self.values_read)
+        if torch.Tag.inplace_view in func.tags:
+            return self._change_view(func, args, kwargs)
+        if (draw := randomness.DRAWS.get(func)) is not None:
+            with self:
+                return draw(self._uniform, *args, **kwargs)
+        if func._schema.is_mutable and name not in rules.RULES:
+            return self._write(func, args, kwargs)
+        if func.is_view and name not in rules.RULES and func._can_decompose():
+            return self._decompose(func, func.decompose, args, kwargs)
+        return self._compute(func, args, kwargs)
+
+    def _uniform(self, shape: Sequence[Any], coarse: bool) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.float32)
+        self.bind(tensor, random.uniform(randomness.next_key(), self._symbols.shape(shape), coarse))
+        return tensor
+
+    def _compute(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        name = func._schema.name
+        if name not in rules.RULES and func._can_decompose():
+            return self._decompose(func, func.decompose, args, kwargs)
+        try:
+            out = func(*args, **kwargs)
+        except reading.DATA_DEPENDENT as error:
+            raise self._dynamic_output(func) from error
+        tensors = [x for x in tree_leaves(out) if isinstance(x, Tensor)]
+        if not tensors and not (func.is_view or func._schema.returns == []):
+            raise ExportError(self._refusal(func, "it returns no tensor"))
+        if any(self._symbols.depends_on_data(x.shape) for x in tensors):
+            raise self._dynamic_output(func)
+        try:
+            if name == "aten::as_strided":
+                self._bind_strided(args[0], out)
+            elif not self._apply_rule(func, args, kwargs, out):
+                self._adopt(func, out, self._decompose(func, _decomposition(func), args, kwargs))
+        except NotImplementedError as error:
+            if self._decomposing or func._schema.is_mutable:
+                raise
+            # It is an error only if a result turns out to be needed.
+            message = self._refusal(func, str(error))
+            for x in tensors:
+                dtype = ops.FLOAT if x.is_complex() else numpy_dtype(x.dtype)
+                self.bind(x, Value("refused", (), self._symbols.shape(x.shape), dtype, why=message))
+        return out
+
+    def _apply_rule(self, func: OpOverload, args: Sequence[Any], kwargs: Any, out: Any) -> bool:
+        rule = rules.RULES.get(func._schema.name)
+        if rule is None:
+            return False
+        given = _in_schema_order(func, args, kwargs)
+        operands = self._translate(given)
+        several = isinstance(out, tuple | list)
+        outs = list(out) if several else [out]
+        expected = [
+            None if x is None else Result(self._symbols.shape(x.shape), numpy_dtype(x.dtype))
+            for x in outs
+        ]
+
+        def run(operands: Sequence[Any]) -> Any:
+            values = rule(expected if several else expected[0], *operands)
+            return values if several or values is NotImplemented else [values]
+
+        values = run(operands)
+        if values is NotImplemented:
+            return False
+        for i, (tensor, result) in enumerate(zip(outs, expected, strict=True)):
+            if tensor is None or result is None:
+                continue
+            value = result.conform(values[i], func)
+            if func.is_view and func is not aten.lift_fresh.default:
+
+                def view(base: Value, i: int = i) -> Any:
+                    return run([base, *operands[1:]])[i]
+
+                self._cells[id(tensor)] = (tensor, Cell(value, self._cell(args[0]), view))
+            else:
+                self.bind(tensor, value)
+        # What follows the results are (position, value) pairs: the arguments that it wrote to.
+        for position, value in values[len(outs) :]:
+            self._store(given[position], value)
+        return True
+
+    def _translate(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return self.read(x)
+        if isinstance(x, list | tuple):
+            return [self._translate(item) for item in x]
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return self._symbols.expression(x)
+        if isinstance(x, torch.SymBool):
+            return bool(x)
+        return x
+
+    def _decompose(
+        self, func: OpOverload, decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        if self._decomposing.count(func) > 1:
+            raise NotImplementedError(f"there is no rule for {func}")
+        self._decomposing.append(func)
+        try:
+            with self:
+                result = decomposition(*args, **kwargs)
+        finally:
+            self._decomposing.pop()
+        if result is NotImplemented:
+            raise NotImplementedError(f"there is no rule for {func} with these options")
+        return result
+
+    def _adopt(self, func: OpOverload, out: Any, decomposed: Any) -> None:
+        """Keep `out`, whose strides are the ones that later views expect, with the other's value."""
+        for tensor, source in zip(tree_leaves(out), tree_leaves(decomposed), strict=True):
+            if tensor is None or source is None:
+                continue
+            if func.is_view:
+                self._cells[id(tensor)] = (tensor, self._cell(source))
+            else:
+                result = Result(self._symbols.shape(tensor.shape), numpy_dtype(tensor.dtype))
+                self.bind(tensor, result.conform(self.read(source), func))
+
+    def _bind_strided(self, base: Tensor, out: Tensor) -> None:
+        root, shape = self._cell(base).root, self._symbols.shape
+        view = strided_view(
+            root, shape(out.shape), shape(out.stride()), *shape([out.storage_offset()])
+        )
+        self._cells[id(out)] = (out, Cell(view(root.read()), root, view))
+
+    def _write(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        """An in-place or `out=` call: compute the plain form, then store its result."""
+        outs = [a.name for a in func._schema.arguments if a.is_out]
+        targets = [kwargs[name] for name in outs] or [args[0]]
+        plain = _plain_form(func)
+        if plain is None:
+            try:
+                return self._decompose(func, _decomposition(func), args, kwargs)
+            except NotImplementedError as error:
+                raise ExportError(self._refusal(func, str(error))) from error
+        with self:
+            results = plain(*args, **{k: v for k, v in kwargs.items() if k not in outs})
+        for target, result in zip(tree_leaves(targets), tree_leaves(results), strict=True):
+            if outs and target.shape != result.shape:
+                self.bind(target.resize_(result.shape), self.read(result))
+            self._store(target, self.read(result))
+        if not func._schema.returns:
+            return None
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _store(self, tensor: Tensor, value: Value) -> None:
+        cell = self._cell(tensor)
+        if cell.root in self._outside:
+            raise ExportError(
+                f"the code {self.location()} writes to a tensor that outlives the call but is not "
+                "a buffer. Register it with register_buffer, so that it is kept between steps."
+            )
+        cell.write(ops.cast(value, cell.read().dtype))
+
+    def _change_view(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        """`t_`, `unsqueeze_` and their like make a tensor a view of what it was."""
+        plain = _plain_form(func)
+        if plain is None or not plain.is_view:
+            raise ExportError(self._refusal(func, "it replaces a tensor's storage"))
+        with self:
+            cell = self._cell(plain(*args, **kwargs))
+        self._cells[id(args[0])] = (args[0], cell)
+        return func(*args, **kwargs)
+
+    def _refusal(self, func: OpOverload, why: str) -> str:
+        part = "" if torch._C._current_autograd_node() is None else ", in the backward pass"
+        return (
+            f"operator {func} cannot be exported{part}: {why}. It is called {self.location()}. "
+            "Write that step with other operators; docs/operators.md lists what is supported."
+        )
+
+    def _dynamic_output(self, func: OpOverload) -> ExportError:
+        return ExportError(
+            f"operator {(self._decomposing or [func])[0]} cannot be exported: the shape of its "
+            f"result is data-dependent. It is called {self.location()}. Keep the shape fixed: "
+            "multiply by a mask, or use torch.where or ignore_index, instead of selecting entries."
+        )
+
+
+def _in_schema_order(func: OpOverload, args: Sequence[Any], kwargs: Any) -> list[Any]:
+    rest = func._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(a.name, a.default_value) for a in rest)]
+
+
+def _decomposition(func: OpOverload) -> Callable[..., Any]:
+    found = rules.DECOMPOSITIONS.get(func._schema.name) or decomposition_table.get(func)
+    if found is None and func.namespace == "prims":
+        found = getattr(func, "impl_aten", None)
+    if found is None:
+        raise NotImplementedError(f"there is no rule for {func}")
+    return found
+
+
+@functools.cache
+def _plain_form(func: OpOverload) -> OpOverload | None:
+    """The overload that returns what `func` writes in place or to `out`."""
+
+    def parameters(op: OpOverload) -> list[str]:
+        return [str(a.type) for a in op._schema.arguments if not a.is_out]
+
+    name = func._schema.name.partition("::")[2]
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, func.namespace), name, None)
+    for overload in packet.overloads() if packet is not None else ():
+        candidate: OpOverload = getattr(packet, overload)
+        if not candidate._schema.is_mutable and parameters(candidate) == parameters(func):
+            return candidate
+    return None

@@ -1,0 +1,189 @@
+"""LSTM, GRU and plain recurrent layers, unrolled over time.
+
+Only what truly depends on the step before is in the loop. The input projection, each gate's local
+derivative and the weight gradients are computed for all steps at once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from trainmod.errors import ExportError
+
+State = tuple[Tensor, ...]
+# (input projection of all steps, first state, the layer's other weights) -> each state at each step
+Scan = Callable[..., State]
+
+_LONGEST_UNROLLED = 4096
+
+
+class _Lstm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> State:
+        history, hs, cs = [], [h], [c]
+        for step in projected.unbind(0):
+            history.append(torch.addmm(step, h, weight.t()))
+            i, f, g, o = history[-1].chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+            hs.append(h)
+            cs.append(c)
+        all_h, all_c = torch.stack(hs), torch.stack(cs)
+        ctx.save_for_backward(torch.stack(history), all_h[:-1], all_c, weight)
+        ctx.set_materialize_grads(False)
+        return all_h[1:].clone(), all_c[1:].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_hs: Tensor | None, d_cs: Tensor | None) -> State:
+        gates, previous_h, all_c, weight = ctx.saved_tensors
+        i, f, g, o = gates.chunk(4, 2)
+        i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), all_c[1:].tanh()
+        h_to_c = o * (1 - squashed * squashed)
+        slopes = (
+            g * i * (1 - i),
+            all_c[:-1] * f * (1 - f),
+            i * (1 - g * g),
+            squashed * o * (1 - o),
+        )
+        local = torch.cat(slopes, 2)
+        d_h, d_c, d_gates = torch.zeros_like(all_c[0]), torch.zeros_like(all_c[0]), []
+        for t in reversed(range(len(gates))):
+            d_h = d_h if d_hs is None else d_h + d_hs[t]
+            d_c = (d_c if d_cs is None else d_c + d_cs[t]) + d_h * h_to_c[t]
+            d_gates.append(torch.cat((d_c, d_c, d_c, d_h), 1) * local[t])
+            d_h, d_c = d_gates[-1] @ weight, d_c * f[t]
+        d_projected = torch.stack(d_gates[::-1])
+        return d_projected, d_h, d_c, d_projected.flatten(0, 1).t() @ previous_h.flatten(0, 1)
+
+
+class _SharedProduct(torch.autograd.Function):
+    """Adds nothing to `projected`, and gives `weight` the gradient of `h @ weight.T` at every step.
+
+    The loop uses the weight detached, and appends each step's `h` to `seen`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, weight: Tensor, seen: list[Tensor]) -> Tensor:
+        ctx.seen = seen
+        return projected.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient.flatten(0, 1).t() @ torch.cat(ctx.seen), None
+
+
+def _loop(addend: Tensor, state: State, weight: Tensor, cell: Callable[..., State]) -> State:
+    """`cell(t, addend[t] + h @ weight.T, *state)` for each step t."""
+    seen: list[Tensor] = []
+    states = []
+    for t, step in enumerate(_SharedProduct.apply(addend, weight, seen).unbind(0)):  # type: ignore[no-untyped-call]
+        seen.append(state[0].detach())
+        state = cell(t, torch.addmm(step, state[0], weight.detach().t()), *state)
+        states.append(state)
+    return tuple(torch.stack(part) for part in zip(*states, strict=True))
+
+
+def _lstm_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *rest: Tensor) -> State:
+    projected = F.linear(x, w_ih, rest[0] + rest[1] if len(rest) > 1 else None)
+    if len(rest) % 2 == 0:
+        return _Lstm.apply(projected, *state, w_hh)  # type: ignore[no-any-return, no-untyped-call]
+
+    def projecting_cell(t: int, gates: Tensor, h: Tensor, c: Tensor) -> State:
+        i, f, g, o = gates.chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return F.linear(o.sigmoid() * c.tanh(), rest[-1]), c
+
+    return _loop(projected, state, w_hh, projecting_cell)
+
+
+def _gru_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> State:
+    projected = F.linear(x, w_ih, *biases[:1])
+    steps, width = projected.unbind(0), w_hh.shape[1]
+
+    def cell(t: int, hidden: Tensor, h: Tensor) -> State:
+        (x_gates, x_new), (h_gates, h_new) = (v.split(2 * width, 1) for v in (steps[t], hidden))
+        reset, keep = (x_gates + h_gates).sigmoid().chunk(2, 1)
+        new = (x_new + reset * h_new).tanh()
+        return (new + keep * (h - new),)
+
+    addend = biases[1].expand_as(projected) if biases else torch.zeros_like(projected)
+    return _loop(addend, state, w_hh, cell)
+
+
+def _plain_scan(
+    activation: Any, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *biases: Tensor
+) -> State:
+    projected = F.linear(x, w_ih, biases[0] + biases[1] if biases else None)
+    return _loop(projected, state, w_hh, lambda t, total, h: (activation(total),))
+
+
+def _unrolled_length(length: Any) -> int:
+    if isinstance(length, int) or not length.node.expr.free_symbols:
+        return int(length)
+    longest = length.node.shape_env.bound_sympy(length.node.expr).upper
+    if longest > _LONGEST_UNROLLED:
+        raise ExportError(
+            "a recurrent layer is unrolled to its longest sequence, so a dynamic sequence length "
+            f"needs a bound of at most {_LONGEST_UNROLLED}. Pass, say, Dim('time', max=128)."
+        )
+    return int(longest)
+
+
+def _direction(
+    scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]
+) -> tuple[Tensor, State]:
+    length, steps = x.shape[0], _unrolled_length(x.shape[0])
+    if isinstance(length, int):
+        states = scan(x, state, *weights)
+        return states[0], tuple(part[-1] for part in states)
+    # Steps past the end repeat the last input. Nothing reads them, so their gradient is zero.
+    states = scan(x.index_select(0, torch.arange(steps).clamp_max(length - 1)), state, *weights)
+    last = torch.full((1,), length - 1, dtype=torch.int64)
+    outputs = states[0].index_select(0, torch.arange(length))
+    return outputs, tuple(part.index_select(0, last)[0] for part in states)
+
+
+def _layers(
+    scan: Scan,
+    x: Tensor,
+    first: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> State:
+    firsts = [first] if isinstance(first, Tensor) else first
+    directions = 1 + bidirectional
+    each = len(weights) // (layers * directions)
+    x, lasts = x.transpose(0, 1) if batch_first else x, []
+    for layer in range(layers):
+        outputs = []
+        for backwards in range(directions):
+            n = layer * directions + backwards
+            state, own = tuple(part[n] for part in firsts), weights[n * each : (n + 1) * each]
+            output, last = _direction(scan, x.flip(0) if backwards else x, state, own)
+            outputs.append(output.flip(0) if backwards else output)
+            lasts.append(last)
+        x = torch.cat(outputs, 2)
+        if dropout and train and layer < layers - 1:
+            x = torch.dropout(x, dropout, True)
+    final = (torch.stack(part) for part in zip(*lasts, strict=True))
+    return (x.transpose(0, 1) if batch_first else x, *final)
+
+
+lstm = functools.partial(_layers, _lstm_scan)
+gru = functools.partial(_layers, _gru_scan)
+rnn_tanh = functools.partial(_layers, functools.partial(_plain_scan, torch.tanh))
+rnn_relu = functools.partial(_layers, functools.partial(_plain_scan, torch.relu))

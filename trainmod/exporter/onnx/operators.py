@@ -1,0 +1,153 @@
+"""Each primitive as standard ONNX operators that ONNX Runtime has kernels for since 1.19."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmod.exporter.ir import dims
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
+from trainmod.exporter.onnx.builder import Builder
+
+_DIRECT = {op: op.capitalize() for op in UNARY | {"add", "sub", "mul", "div", "pow", "where"}} | {
+    "isnan": "IsNaN",
+    "trunc_div": "Div",
+    "maximum": "Max",
+    "minimum": "Min",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "softmax": "Softmax",
+    "log_softmax": "LogSoftmax",
+}
+_REDUCTIONS = {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "amax": "ReduceMax",
+    "amin": "ReduceMin",
+    "prod": "ReduceProd",
+}
+_LARGEST_LOOKUP = 1024
+
+
+def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
+    match value.op, inputs:
+        case "input" | "state", _:
+            return str(value["name"])
+        case "constant", _:
+            return b.names.constant(value["array"], value["name"])
+        case "size", _:
+            return b.scalar(value["extent"])
+        case "arange", _:
+            return b.node("Range", b.scalar(0), b.scalar(value.shape[0]), b.scalar(1))
+        case "maximum" | "minimum", [x, y] if value.dtype == INT:
+            # Some builds compare only the low 32 bits in Max and Min.
+            less = b.node("Less", x, y)
+            return b.node("Where", less, *((y, x) if value.op == "maximum" else (x, y)))
+        case op, _ if op in _DIRECT:
+            return b.node(_DIRECT[op], *inputs)
+        case "and" | "or" | "xor", _:
+            return b.node(
+                ("" if value.dtype == BOOL else "Bitwise") + value.op.capitalize(), *inputs
+            )
+        case "gelu", [x]:
+            return b.node("Gelu", x, approximate="tanh" if value["approximate"] else "none")
+        case "clamp", [x] if (value["low"], value["high"]) == (0, math.inf):
+            return b.node("Relu", x)
+        case "clamp", [x]:
+            return b.node(
+                "Clip", x, b.literal(value["low"], FLOAT), b.literal(value["high"], FLOAT)
+            )
+        case "cast", [x]:
+            return b.cast(x, value.dtype)
+        case op, [x] if op in _REDUCTIONS:
+            return b.node(_REDUCTIONS[op], x, b.vector(*value["axes"]))
+        case "argmax", [x]:
+            x = x if value.inputs[0].dtype == FLOAT else b.cast(x, np.float64)
+            return b.node("ArgMax", x, axis=value["axis"])
+        case "topk", [x]:
+            return b.nodes_of("TopK", [x, b.vector(value.shape[-1])], 2)[1]
+        case "cumsum", [x]:
+            return b.node("CumSum", x, b.scalar(value["axis"]))
+        case "reshape", [x]:
+            if sum(not dims.is_static(size) for size in value.shape) == 1 and 0 not in value.shape:
+                return b.node(
+                    "Reshape", x, b.vector(*(n if dims.is_static(n) else -1 for n in value.shape))
+                )
+            return b.node("Reshape", x, b.vector(*value.shape), allowzero=1)
+        case "expand", [x]:
+            return b.node("Expand", x, b.vector(*value.shape))
+        case "transpose", [x]:
+            return b.node("Transpose", x, perm=value["perm"])
+        case "slice", [x]:
+            axis, start, step = value["axis"], value["start"], value["step"]
+            end = dims.dim(start + value.shape[axis] * step)
+            return b.node("Slice", x, *map(b.vector, (start, end, axis, step)))
+        case "concat", _:
+            return b.node("Concat", *inputs, axis=value["axis"])
+        case "pad", [x]:
+            befores, afters = zip(*value["pads"], strict=True)
+            return b.node(
+                "Pad", x, b.vector(*befores, *afters), b.literal(value["value"], value.dtype)
+            )
+        case "check", [index]:
+            return _check(b, index, value["size"])
+        case "take", _:
+            return b.node("Gather", *inputs, axis=value["axis"])
+        case "gather", _:
+            return b.node("GatherElements", *inputs, axis=value["axis"])
+        case "scatter", _:
+            reduction = "add" if value["add"] else "none"
+            return b.node("ScatterElements", *inputs, axis=value["axis"], reduction=reduction)
+        case "add_rows", [x, index, source]:
+            # ScatterND is threaded over the indices, and loses updates when one is repeated.
+            column = b.node("Unsqueeze", index, b.vector(1))
+            index = b.node("Expand", column, b.vector(1, value.shape[1]))
+            return b.node("ScatterElements", x, index, source, axis=0, reduction="add")
+        case "matmul", _:
+            return product(b, value, inputs)
+        case "conv", _:
+            return b.node("Conv", *inputs, group=value["groups"], **_window(value))
+        case "max_pool", [x]:
+            return _max_pool(b, value, x)
+    raise AssertionError(f"{value} is not a primitive")
+
+
+def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
+    """A 2-D product may have a third input, which is added to it."""
+    flips = value["transpose_a"], value["transpose_b"]
+    if value.rank == 2:
+        return b.node("Gemm", *inputs, transA=int(flips[0]), transB=int(flips[1]))
+    # The runtime folds these transposes back into the product.
+    swap = [*range(value.rank - 2), value.rank - 1, value.rank - 2]
+    pairs = zip(inputs, flips, strict=True)
+    return b.node(
+        "MatMul", *(b.node("Transpose", x, perm=swap) if flip else x for x, flip in pairs)
+    )
+
+
+def _check(b: Builder, index: str, size: dims.Dim) -> str:
+    """Gather fails past the end of its table, but wraps a negative index around."""
+    negative = b.node("Less", index, b.scalar(0))
+    if dims.is_static(size) and size <= _LARGEST_LOOKUP:
+        index = b.node("Where", negative, b.scalar(size), index)
+        return b.node("Gather", b.literal(np.arange(size)), index)
+    outside = b.node("Or", negative, b.node("GreaterOrEqual", index, b.scalar(size)))
+    return b.node("Add", index, b.node("Gather", b.vector(0), b.cast(outside, INT)))
+
+
+def _window(value: Value) -> dict[str, Any]:
+    befores, afters = zip(*value["padding"], strict=True)
+    return {"strides": value["stride"], "dilations": value["dilation"], "pads": befores + afters}
+
+
+def _max_pool(b: Builder, value: Value, x: str) -> str:
+    window = _window(value)
+    if max(window["pads"]) >= min(value["kernel"]):  # more than MaxPool accepts
+        top, left, bottom, right = window.pop("pads")
+        pads = b.vector(0, 0, top, left, 0, 0, bottom, right)
+        x = b.node("Pad", x, pads, b.literal(-math.inf, FLOAT))
+    return b.node("MaxPool", x, kernel_shape=value["kernel"], **window)

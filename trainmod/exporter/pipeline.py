@@ -1,0 +1,97 @@
+"""The steps of an export, for arguments that are already known to be of the right kind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainmod.errors import ExportError
+from trainmod.exporter.assemble import Request, assemble
+from trainmod.exporter.calling import Call
+from trainmod.exporter.ir.program import Program
+from trainmod.exporter.passes import Target
+from trainmod.exporter.verify import verify
+from trainmod.formats import atomic
+
+
+def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verified: bool) -> None:
+    requests = {name: _request(**own) for name, own in _by_method(model, options).items()}
+    is_executorch = backend == "executorch"
+    with atomic.staged(path) as temporary:
+        try:
+            program = assemble(requests, Target(channels_last=is_executorch), bounded=is_executorch)
+            _write(program, temporary, backend)
+        except NotImplementedError as error:
+            raise ExportError(f"the model cannot be exported to {backend}: {error}.") from error
+        manifest = program.manifest
+        del program
+        if verified:
+            verify(temporary, backend, {name: r.call for name, r in requests.items()}, manifest)
+
+
+def _write(program: Program, path: Path, backend: str) -> None:
+    if backend == "executorch":
+        from trainmod.exporter import executorch
+
+        executorch.write(program, path)
+    else:
+        from trainmod.exporter import onnx
+        from trainmod.formats import onnx_file, ort_folder
+
+        (onnx_file if backend == "onnxruntime" else ort_folder).write(onnx.lower(program), path)
+
+
+def _by_method(model: Any, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    if isinstance(model, nn.Module):
+        return {"forward": {"model": model, **options}}
+    if not (
+        isinstance(model, Mapping)
+        and model
+        and all(isinstance(n, str) and n and isinstance(m, nn.Module) for n, m in model.items())
+    ):
+        raise ExportError(
+            "model must be a torch.nn.Module, or a dict of them by method name, but is "
+            f"{type(model).__name__}."
+        )
+    methods: dict[str, dict[str, Any]] = {name: {"model": m} for name, m in model.items()}
+    for option, given in options.items():
+        is_required = option == "example_inputs"
+        by_method = {} if given is None or (isinstance(given, tuple) and not given) else given
+        if not (
+            isinstance(by_method, Mapping)
+            and by_method.keys() <= methods.keys()
+            and (not is_required or len(by_method) == len(methods))
+        ):
+            raise ExportError(
+                f"with several methods, {option} must be a dict by method name, with "
+                f"{'each' if is_required else 'any'} of {list(methods)} as keys."
+            )
+        for name, own in methods.items():
+            own[option] = by_method.get(name)
+    return methods
+
+
+def _request(
+    model: nn.Module,
+    example_inputs: Any,
+    output_names: Any,
+    capture: Any,
+    inference_outputs: Any,
+    dynamic_shapes: Any,
+) -> Request:
+    return Request(
+        Call(model, example_inputs, _names("capture", capture) or (), dynamic_shapes),
+        _names("output_names", output_names),
+        _names("inference_outputs", inference_outputs),
+    )
+
+
+def _names(option: str, given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or not all(isinstance(n, str) and n for n in given):
+        raise ExportError(f"{option} must be a tuple of names, such as ('a',), but is {given!r}.")
+    return tuple(given)

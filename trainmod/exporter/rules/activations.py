@@ -1,0 +1,100 @@
+"""The commonest activations, in fewer passes over memory than PyTorch's decompositions take."""
+
+from __future__ import annotations
+
+import math
+
+from trainmod.exporter.ir import ops
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.rules.registry import Result, rule
+
+
+@rule("relu")
+def relu(out: Result, x: Value) -> Value:
+    return ops.clamp(x, 0.0) if x.dtype == FLOAT else ops.maximum(x, 0)
+
+
+@rule("threshold_backward")
+def threshold_backward(out: Result, gradient: Value, x: Value, threshold: float) -> Value:
+    return ops.gate(ops.lt(float(threshold), x), gradient)
+
+
+@rule("hardtanh_backward")
+def hardtanh_backward(out: Result, gradient: Value, x: Value, low: float, high: float) -> Value:
+    return ops.gate(ops.and_(ops.lt(float(low), x), ops.lt(x, float(high))), gradient)
+
+
+@rule("sigmoid_backward")
+def sigmoid_backward(out: Result, gradient: Value, y: Value) -> Value:
+    return ops.mul(gradient, ops.mul(y, ops.sub(1.0, y)))
+
+
+@rule("tanh_backward")
+def tanh_backward(out: Result, gradient: Value, y: Value) -> Value:
+    return ops.mul(gradient, ops.sub(1.0, ops.mul(y, y)))
+
+
+@rule("silu")
+def silu(out: Result, x: Value) -> Value:
+    return ops.mul(x, ops.sigmoid(x))
+
+
+@rule("silu_backward")
+def silu_backward(out: Result, gradient: Value, x: Value) -> Value:
+    s = ops.sigmoid(x)
+    return ops.mul(gradient, ops.add(s, ops.mul(ops.mul(x, s), ops.sub(1.0, s))))
+
+
+@rule("gelu")
+def gelu(out: Result, x: Value, approximate: str) -> Value:
+    return ops.gelu(x, approximate == "tanh")
+
+
+@rule("gelu_backward")
+def gelu_backward(out: Result, gradient: Value, x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        beta, kappa, square = math.sqrt(2 / math.pi), 0.044715, ops.mul(x, x)
+        s = ops.sigmoid(ops.mul(x, ops.add(ops.mul(square, 2 * beta * kappa), 2 * beta)))
+        inner = ops.mul(x, ops.add(ops.mul(square, 6 * beta * kappa), 2 * beta))
+        return ops.mul(gradient, ops.add(s, ops.mul(inner, ops.mul(s, ops.sub(1.0, s)))))
+    z = ops.mul(x, math.sqrt(0.5))
+    density = ops.exp(ops.sub(math.log(2 / math.sqrt(math.pi)), ops.mul(z, z)))
+    twice = ops.add(ops.unary("erf", z), ops.mul(z, density))
+    return ops.mul(gradient, ops.add(ops.mul(twice, 0.5), 0.5))
+
+
+def _along(op: str, x: Value, axis: int) -> Value:
+    if x.rank == 0:
+        return ops.reshape(ops.softmax(ops.reshape(x, (1,)), op), ())
+    return ops.move_axis(ops.softmax(ops.move_axis(x, axis, -1), op), -1, axis)
+
+
+def _sum(x: Value, axis: int) -> Value:
+    return ops.reduce("sum", x, [axis] if x.rank else [])
+
+
+@rule("_softmax")
+def softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
+    return _along("softmax", x, axis)
+
+
+@rule("_log_softmax")
+def log_softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
+    return _along("log_softmax", x, axis)
+
+
+@rule("_softmax_backward_data")
+def softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: object) -> Value:
+    product = ops.mul(gradient, y)
+    return ops.sub(product, ops.mul(y, _sum(product, axis)))
+
+
+@rule("_log_softmax_backward_data")
+def log_softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: object) -> Value:
+    is_sparse = gradient.op == "scatter" and gradient["add"] and gradient["axis"] == axis % y.rank
+    if is_sparse and ops.scalar_of(gradient.inputs[0]) == 0:
+        # As after a cross-entropy: the one-hot gradient over a whole vocabulary is never built.
+        _, index, source = gradient.inputs
+        dense = ops.mul(ops.exp(y), ops.neg(_sum(source, axis)))
+        return ops.scatter(dense, index, source, axis, add=True)
+    return ops.sub(gradient, ops.mul(ops.exp(y), _sum(gradient, axis)))

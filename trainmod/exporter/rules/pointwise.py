@@ -1,0 +1,197 @@
+"""Element-wise arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from trainmod.exporter.ir import ops
+from trainmod.exporter.ir.ops import Operand
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
+from trainmod.exporter.rules.registry import Result, rule
+
+
+def _log1p(x: Value) -> Value:
+    # The rounding of 1 + x is taken back to first order, which keeps a tiny x exact.
+    u = ops.add(x, 1.0)
+    error = ops.div(ops.sub(ops.sub(u, 1.0), x), u)
+    return ops.sub(ops.log(u), ops.where(ops.lt(ops.abs_(x), 0.5), error, 0.0))
+
+
+def _expm1(x: Value) -> Value:
+    t = ops.tanh(ops.mul(x, 0.5))
+    near_zero = ops.div(ops.add(t, t), ops.sub(1.0, t))
+    return ops.where(ops.lt(ops.abs_(x), 0.5), near_zero, ops.sub(ops.exp(x), 1.0))
+
+
+def trunc(x: Value) -> Value:
+    return ops.mul(ops.unary("sign", x), ops.floor(ops.abs_(x)))
+
+
+def _atan2(y: Operand, x: Operand) -> Value:
+    y, x = ops.as_value(y, FLOAT), ops.as_value(x, FLOAT)
+    angle = ops.unary("atan", ops.where(ops.eq(y, 0.0), 0.0, ops.div(y, x)))
+    return ops.where(
+        ops.lt(x, 0.0), ops.add(angle, ops.where(ops.lt(y, 0.0), -math.pi, math.pi)), angle
+    )
+
+
+def _fmod(a: Operand, b: Operand) -> Value:
+    return ops.sub(a, ops.mul(_divide(a, b, "trunc"), b))
+
+
+def _remainder(a: Operand, b: Operand) -> Value:
+    return ops.sub(a, ops.mul(_divide(a, b, "floor"), b))
+
+
+def _divide(a: Operand, b: Operand, rounding: str | None) -> Value:
+    if rounding is None or ops.add(a, b).dtype == FLOAT:
+        quotient = ops.div(a, b)
+        return (
+            quotient
+            if rounding is None
+            else (ops.floor if rounding == "floor" else trunc)(quotient)
+        )
+    b = ops.as_value(b, INT)
+    if not ops.scalar_of(b):
+        # Dividing by zero kills a process on some runtimes, so the run fails before that.
+        b = ops.add(b, ops.check(ops.eq(b, 0), 1))
+    quotient = ops.trunc_div(a, b)
+    if rounding == "trunc":
+        return quotient
+    rest = ops.sub(a, ops.mul(quotient, b))
+    return ops.sub(quotient, ops.lt(ops.mul(ops.unary("sign", rest), ops.unary("sign", b)), 0))
+
+
+def _two_to(n: Operand) -> Operand:
+    if isinstance(n, int):
+        return 1 << n
+    return ops.take(ops.constant([1 << i for i in range(63)], INT), ops.check(n, 63), 0)
+
+
+def _logical(op: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.binary(op, ops.cast(a, BOOL), ops.cast(b, BOOL))
+
+
+_ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
+    **{op: lambda x, op=op: ops.unary(op, x) for op in UNARY - {"not", "round", "floor", "ceil"}},  # type: ignore[misc]
+    "sgn": lambda x: ops.unary("sign", x),
+    "logical_not": ops.not_,
+    "bitwise_not": lambda x: ops.not_(x) if x.dtype == BOOL else ops.sub(-1, x),
+    "reciprocal": lambda x: ops.div(1.0, x),
+    "rsqrt": lambda x: ops.div(1.0, ops.sqrt(x)),
+    "exp2": lambda x: ops.exp(ops.mul(x, math.log(2))),
+    "log2": lambda x: ops.div(ops.log(x), math.log(2)),
+    "log10": lambda x: ops.div(ops.log(x), math.log(10)),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "isinf": lambda x: ops.eq(ops.abs_(ops.cast(x, FLOAT)), math.inf),
+    "signbit": lambda x: ops.or_(ops.lt(x, 0), ops.lt(ops.div(1.0, x), 0.0)),
+    "floor": lambda x: ops.floor(x) if x.dtype == FLOAT else x,
+    "ceil": lambda x: ops.unary("ceil", x) if x.dtype == FLOAT else x,
+    "trunc": lambda x: trunc(x) if x.dtype == FLOAT else x,
+}
+_TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
+    **{op: getattr(ops, op) for op in ("mul", "maximum", "minimum", "eq", "lt", "le")},
+    **{f"bitwise_{op}": lambda a, b, op=op: ops.binary(op, a, b) for op in ("and", "or", "xor")},  # type: ignore[misc]
+    **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},
+    "ne": lambda a, b: ops.not_(ops.eq(a, b)),
+    "gt": lambda a, b: ops.lt(b, a),
+    "ge": lambda a, b: ops.le(b, a),
+    "atan2": _atan2,
+    "fmod": _fmod,
+    "remainder": _remainder,
+    "floor_divide": lambda a, b: _divide(a, b, "floor"),
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), lambda a, n: ops.mul(a, _two_to(n))),
+    **dict.fromkeys(
+        ("__rshift__", "bitwise_right_shift"), lambda a, n: _divide(a, _two_to(n), "floor")
+    ),
+}
+for _name, _function in (_ONE_OPERAND | _TWO_OPERANDS).items():
+    rule(_name)(lambda out, *operands, function=_function: function(*operands))
+
+
+def _scaled(x: Operand, alpha: Operand) -> Operand:
+    return x if alpha == 1 else ops.mul(x, alpha)
+
+
+@rule("add")
+def add(out: Result, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return ops.add(a, _scaled(b, alpha))
+
+
+@rule("sub")
+def sub(out: Result, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return ops.sub(a, _scaled(b, alpha))
+
+
+@rule("rsub")
+def rsub(out: Result, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return ops.sub(b, _scaled(a, alpha))
+
+
+@rule("div")
+def div(out: Result, a: Operand, b: Operand, rounding: str | None = None) -> Value:
+    return _divide(a, b, rounding)
+
+
+@rule("round")
+def round_(out: Result, x: Value, decimals: int = 0) -> Value:
+    if x.dtype != FLOAT:
+        return x
+    scale = 10.0 ** abs(decimals)
+    there, back = (ops.mul, ops.div) if decimals >= 0 else (ops.div, ops.mul)
+    return back(ops.unary("round", there(x, scale)), scale)
+
+
+@rule("pow")
+def power(out: Result, x: Operand, exponent: Operand) -> Value:
+    if not isinstance(exponent, int | float):
+        result = ops.power(x, exponent)
+        return result if out.dtype == FLOAT else ops.unary("round", result)
+    x = ops.cast(x, out.dtype)
+    size = abs(exponent)
+    if size == 0:
+        return ops.full(out.shape, 1, out.dtype)
+    # A general power is many times slower than these on every runtime.
+    if size > 4 or size % 0.5:
+        return power(out, x, ops.as_value(exponent, FLOAT))
+    factors = [x] * int(size) + [ops.sqrt(x)] * (size % 1 != 0)
+    result = factors[0]
+    for factor in factors[1:]:
+        result = ops.mul(result, factor)
+    return ops.div(1.0, result) if exponent < 0 else result
+
+
+@rule("clamp", "hardtanh")
+def clamp(out: Result, x: Value, low: Operand = None, high: Operand = None) -> Value:
+    limits = (-math.inf if low is None else low, math.inf if high is None else high)
+    if (
+        out.dtype == FLOAT
+        and all(isinstance(v, int | float) for v in limits)
+        and limits[0] < limits[1]
+    ):
+        return ops.clamp(ops.cast(x, FLOAT), *limits)
+    x = x if low is None else ops.maximum(x, low)
+    return x if high is None else ops.minimum(x, high)
+
+
+@rule("clamp_min")
+def clamp_min(out: Result, x: Value, low: Operand) -> Value:
+    return clamp(out, x, low, None)
+
+
+@rule("clamp_max")
+def clamp_max(out: Result, x: Value, high: Operand) -> Value:
+    return clamp(out, x, None, high)
+
+
+@rule("where")
+def where(out: Result, condition: Value, *branches: Operand) -> Any:
+    return ops.where(condition, *branches) if branches else NotImplemented
+
+
+@rule("masked_fill")
+def masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
+    return ops.where(mask, ops.as_value(fill, x.dtype), x)

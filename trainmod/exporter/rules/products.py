@@ -1,0 +1,29 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from trainmod.exporter.ir import ops
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.rules.registry import Result, rule
+
+
+@rule("mm", "bmm")
+def product(out: Result, a: Value, b: Value) -> Value:
+    if a.shape[-1] == 0:
+        return ops.full((*a.shape[:-1], b.shape[-1]), 0, out.dtype)
+    if a.dtype != FLOAT:
+        rows = ops.reshape(a, (*a.shape, 1))
+        columns = ops.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+        return ops.reshape(ops.reduce("sum", ops.mul(rows, columns), [-2]), out.shape)
+    return ops.matmul(a, b)
+
+
+@rule("addmm", "baddbmm")
+def add_product(out: Result, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    result = ops.mul(product(out, a, b), alpha)
+    return result if beta == 0 else ops.add(result, ops.mul(bias, beta))
+
+
+@rule("mv", "dot", "vdot")
+def vector_product(out: Result, a: Value, b: Value) -> Value:
+    return ops.reshape(ops.reduce("sum", ops.mul(a, b), [-1]), out.shape)

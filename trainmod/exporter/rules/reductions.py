@@ -1,0 +1,103 @@
+"""Sums, extremes, sorting and running totals."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
+from trainmod.exporter.rules.registry import Result, rule
+
+
+def axes_of(x: Value, axes: Any) -> list[int]:
+    """PyTorch's `dim` argument, where nothing means every axis."""
+    if x.rank and (isinstance(axes, int) or (isinstance(axes, list) and axes)):
+        return [axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes)]
+    return list(range(x.rank))
+
+
+def _reduction(op: str, of_nothing: float) -> None:
+    @rule(op)
+    def reduce(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
+        if 0 in x.shape:
+            return ops.full(out.shape, of_nothing, out.dtype)
+        return ops.reshape(ops.reduce(op, ops.cast(x, out.dtype), axes_of(x, axes)), out.shape)
+
+
+for _op, _empty in {"sum": 0, "mean": float("nan"), "prod": 1, "amax": 0, "amin": 0}.items():
+    _reduction(_op, _empty)
+
+
+def _count(out: Result, x: Value, axes: Any) -> Value:
+    return ops.reshape(ops.reduce("sum", ops.cast(x, FLOAT), axes_of(x, axes)), out.shape)
+
+
+@rule("any")
+def any_(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
+    return ops.lt(0.0, _count(out, ops.cast(x, BOOL), axes))
+
+
+@rule("all", "_is_all_true")
+def all_(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
+    return ops.eq(_count(out, ops.not_(x), axes), 0.0)
+
+
+@rule("var_mean")
+def var_mean(outs: list[Result], x: Value, axes: Any, correction: Any, *_: object) -> list[Value]:
+    axes = axes_of(x, axes)
+    mean = ops.reduce("mean", x, axes)
+    centred = ops.sub(x, mean)
+    count = dims.numel(x.shape[axis] for axis in axes)
+    freedom = ops.maximum(
+        ops.sub(ops.as_value(count, FLOAT), 1 if correction is None else correction), 0
+    )
+    variance = ops.div(ops.reduce("sum", ops.mul(centred, centred), axes), freedom)
+    return [ops.reshape(result, outs[0].shape) for result in (variance, mean)]
+
+
+@rule("var")
+def var(out: Result, x: Value, *options: Any) -> Value:
+    return var_mean([out], x, *options)[0]
+
+
+def _extreme(name: str, largest: bool) -> None:
+    def position(x: Value, axis: int) -> Value:
+        return ops.argmax(x if largest else ops.neg(ops.widen(x)), axis)
+
+    @rule(f"arg{name}")
+    def arg(out: Result, x: Value, axis: int | None, *_: object) -> Value:
+        if axis is None or x.rank == 0:
+            x, axis = ops.reshape(x, (-1,)), 0
+        return ops.reshape(position(x, axis), out.shape)
+
+    @rule(name)
+    def extreme(out: Any, x: Value, other: Any = None, *_: object) -> Any:
+        if isinstance(other, Value):
+            return ops.binary(f"{name}imum", x, other)
+        shape = out.shape if other is None else out[0].shape
+        values = ops.reshape(ops.reduce(f"a{name}", x, axes_of(x, other)), shape)
+        return values if other is None else [values, arg(out[1], x, other)]
+
+
+_extreme("max", largest=True)
+_extreme("min", largest=False)
+
+
+@rule("topk")
+def topk(outs: list[Result], x: Value, k: Any, axis: int, largest: bool, *_: object) -> list[Value]:
+    if x.rank == 0:
+        return [x, ops.full((), 0, INT)]
+    last = ops.move_axis(x, axis, -1)
+    index = ops.topk(last if largest else ops.neg(ops.widen(last)), k)
+    return [ops.move_axis(result, -1, axis) for result in (ops.gather(last, index, -1), index)]
+
+
+@rule("sort")
+def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
+    axis, descending = options[-2:]
+    return topk(outs, x, x.shape[axis] if x.rank else 1, axis, descending)
+
+
+@rule("cumsum")
+def cumsum(out: Result, x: Value, axis: int, *_: object) -> Value:
+    return ops.cumsum(ops.cast(x, out.dtype), axis) if x.rank else x
