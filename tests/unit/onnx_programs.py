@@ -6,11 +6,15 @@
 which eval mode subtracts. The method `bias_only` trains `fc.bias` alone.
 """
 
+import importlib.util
 import itertools
+import os
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper
 
+import trainmod
 from trainmod.formats.manifest import IndexRange, Manifest, MethodManifest, Port
 from trainmod.formats.onnx_graphs import MethodGraphs, OnnxProgram
 
@@ -19,6 +23,15 @@ METHODS = {
     "forward": (("fc.weight", "fc.bias"), ("norm.mean", "steps")),
     "bias_only": (("fc.bias",), ()),
 }
+
+
+def required(backend):
+    """`backend`, or a skip if it is missing. Where CI has the training build, it has both."""
+    if backend not in trainmod.available_backends():
+        if os.environ.get("CI") and importlib.util.find_spec("torch"):
+            pytest.fail(f"the {backend} backend is not installed")
+        pytest.skip(f"the {backend} backend is not installed")
+    return backend
 
 
 def build(rows=10, output="y", seed=0):

@@ -92,7 +92,7 @@ def problem(name: str) -> str | None:
 
 def require(name: str) -> None:
     """Raise unless `name` is a backend that can run here."""
-    _check_name(name)
+    check_name(name)
     reason = problem(name)
     if reason is not None:
         raise BackendUnavailableError(f"the {name} backend cannot run here: {reason}")
@@ -113,7 +113,7 @@ def load(
     `.ptd`, `seed` drives dropout, and `providers` goes to ONNX Runtime.
     """
     if backend is not None:
-        _check_name(backend)
+        check_name(backend)
     options = Options(
         data=None if data is None else as_file(data, "data"),
         threads=_threads(threads),
@@ -147,7 +147,7 @@ def _implementation(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{BACKENDS[name].module}")
 
 
-def _check_name(name: object) -> None:
+def check_name(name: object) -> None:
     if not isinstance(name, str) or name not in BACKENDS:
         raise InputError(f"there is no backend {name!r}. Choose from {quoted(BACKENDS)}.")
 

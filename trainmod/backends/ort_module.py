@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -128,6 +127,8 @@ class OrtModule(TrainingModule):
 
     def _frozen(self) -> FrozenWeights:
         if self._program.foreign and not self._frozen_hash:
+            import hashlib  # it brings in OpenSSL, which training does not need
+
             self._check_files()
             digest = hashlib.sha256()
             for name, array in sorted(self._program.constants.items()):

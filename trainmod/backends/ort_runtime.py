@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
-import os
 import re
 import sys
 from pathlib import Path
@@ -83,18 +81,3 @@ def runtime() -> Any:
     finally:
         if hold:
             del sys.modules[held_back]
-
-
-@functools.cache
-def _cpu_quota() -> int | None:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return -(-int(quota) // int(period))
-    except (OSError, ValueError):
-        return None
-
-
-def default_threads() -> int:
-    """The cores that this process may use. ONNX Runtime would count the whole machine's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _cpu_quota() or sys.maxsize)

@@ -11,6 +11,7 @@ import numpy as np
 
 from trainmod.arrays import Array, address, aligned_zeros
 from trainmod.backends import Options, ort_runtime
+from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError
 from trainmod.formats import onnx_edit as edit
 from trainmod.formats import onnx_wire as wire
@@ -43,7 +44,7 @@ def check_providers(providers: Sequence[Any] | None) -> None:
 def _session_options(options: Options) -> Any:
     ort = ort_runtime.runtime()
     settings = ort.SessionOptions()
-    settings.intra_op_num_threads = options.threads or ort_runtime.default_threads()
+    settings.intra_op_num_threads = options.threads or usable_cores()
     settings.log_severity_level = 4  # a failure is raised, and need not be printed as well
     # Threads that spin on after a run would take the cores from the optimizer.
     settings.add_session_config_entry("session.force_spinning_stop", "1")

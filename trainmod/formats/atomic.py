@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import sys
-import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -87,10 +87,15 @@ def _staging_folder(parent: Path) -> Iterator[Path]:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     for abandoned in parent.glob(_STAGING + "*"):
                         shutil.rmtree(abandoned, ignore_errors=True)
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
-        folder = tempfile.mkdtemp(prefix=_STAGING, dir=parent)
+                for _ in range(100):  # not for ever, since any program may lock a folder
+                    with contextlib.suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.02)
+        folder = parent / (_STAGING + os.urandom(6).hex())
+        folder.mkdir(0o700)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield Path(folder)
+        yield folder
 
 
 def _place_file(made: Path, destination: Path) -> None:

@@ -5,7 +5,6 @@ A file of ours has the format's version as a metadata entry near its start, and 
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -108,7 +107,8 @@ def _with_external_data(path: Path, model: ModelProto, tensors: Mapping[str, Arr
 
 def _data_suffix(seal: bytes) -> str:
     """New contents get a new name, so that a save can switch to them by replacing one file."""
-    return f".{hashlib.sha256(seal).hexdigest()[:16]}.data"
+    crc, size = seal.decode().split(":")[-2:]
+    return f".{crc}{size[-8:]}.data"
 
 
 def check(blob: Blob) -> dict[str, str]:
@@ -192,6 +192,8 @@ def read_whole(blob: Blob) -> ModelProto:
     model = _parse(ModelProto, blob.data[:], blob)
     if not model.graph.node or not model.opset_import or model.ir_version < 3:
         raise blob.damaged("it does not hold a whole ONNX model")
+    if not _names_are_text(model.graph):
+        raise blob.damaged("a name in it is not text")
     _drop_stamps(model)
     opened: dict[str, Blob] = {}
     for proto in _tensors(model):
@@ -201,6 +203,16 @@ def read_whole(blob: Blob) -> ModelProto:
             proto.ClearField("external_data")
             proto.ClearField("data_location")
     return model
+
+
+def _names_are_text(graph: GraphProto) -> bool:
+    """Protobuf hands back a name that is not UTF-8 as bytes."""
+    names: list[object] = [graph.name, *(entry.name for entry in graph.initializer)]
+    for node in edit.all_nodes(graph.node):
+        names += (node.domain, *node.input, *node.output)
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        names += (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    return bytes not in map(type, names)
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

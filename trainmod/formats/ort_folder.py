@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +73,7 @@ def _is_weight(name: str, array: Array) -> bool:
 
 
 def _tie(manifest_text: bytes, file: str) -> str:
-    return hashlib.sha256(manifest_text + file.encode()).hexdigest()[:32]
+    return f"{file}:{zlib.crc32(manifest_text):08x}"
 
 
 def rewrite(folder: Folder, path: Path, optimizer: OptimizerRecord | None) -> None:

@@ -46,6 +46,7 @@ def program(
         eval_model, eval_file = evaluation
         eval_graph = eval_model.graph
         _check_eval(eval_graph, tensors, eval_file)
+        _use_running_statistics(eval_graph)
         eval_inputs = _user_inputs(eval_graph, tensors, eval_file)
         eval_outputs = tuple(edit.port_of(info, eval_file) for info in eval_graph.output)
         ranges += ort_guards.guard(eval_graph, eval_inputs, tensors)
@@ -97,19 +98,8 @@ def _wrong(file: str, problem: str) -> ArtifactError:
     )
 
 
-def _check_names(graph: GraphProto, file: str) -> None:
-    """Protobuf hands back a name that is not UTF-8 as bytes."""
-    names: list[object] = [graph.name, *edit.tensor_names(graph)]
-    names += [text for node in edit.all_nodes(graph.node) for text in (node.domain, node.name)]
-    for info in (*graph.input, *graph.output, *graph.value_info):
-        names += [info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)]
-    if not all(isinstance(name, str) for name in names):
-        raise ArtifactError(f"{file} is damaged: a name in it is not text. Copy it again.")
-
-
 def _gradients(graph: GraphProto, file: str) -> dict[str, str]:
     """FQN -> what its accumulator takes in, which is the gradient of one step alone."""
-    _check_names(graph, file)
     added = {n.input[0]: n.input[1] for n in graph.node if n.op_type == ACCUMULATOR and n.input[1:]}
     names = [info.name for info in graph.input]
     buffers = [name for name in names if name.endswith(BUFFER_SUFFIX)]
@@ -144,8 +134,10 @@ def _check_checkpoint(
                     f"{name!r} must be {port.dtype} with shape {port.shape}, but is {array.dtype} "
                     f"with shape {array.shape}"
                 )
-        elif among_weights and name != RESET and not name.endswith(BUFFER_SUFFIX):
-            problems.append(f"it lacks the weight {name!r}")  # user inputs come first
+        elif name == RESET or name.endswith(BUFFER_SUFFIX):
+            among_weights = False
+        elif among_weights and graph.input[0].name not in tensors:
+            problems.append(f"it lacks the weight {name!r}")  # the user's inputs came before it
     problems += [
         f"it trains {fqn!r}, for which the model has no gradient"
         for fqn in checkpoint.trained
@@ -162,7 +154,6 @@ def _check_checkpoint(
 
 
 def _check_eval(graph: GraphProto, tensors: dict[str, Array], file: str) -> None:
-    _check_names(graph, file)
     weights = [info for info in graph.input if info.name in tensors]
     if any(node.op_type == ACCUMULATOR for node in graph.node):
         problem = "it is a training model"
@@ -215,6 +206,18 @@ def _statistics(graph: GraphProto, frozen: dict[str, Array]) -> dict[str, str]:
                     name = node.output[position - 2] or edit.claim(f"{fqn}_new", taken)
                     updates[fqn] = node.output[position - 2] = name
     return updates
+
+
+def _use_running_statistics(graph: GraphProto) -> None:
+    """generate_artifacts leaves BatchNorm's training outputs on, which the runtime then refuses."""
+    read = {name for node in graph.node for name in edit.reads(node)}
+    read.update(info.name for info in graph.output)
+    for node in graph.node:
+        in_eval = node.op_type == "BatchNormalization" and not edit.attribute(
+            node, "training_mode", 0
+        )
+        if in_eval and read.isdisjoint(node.output[1:]):
+            del node.output[1:]
 
 
 def seed_dropout(model: ModelProto, seed: int) -> None:

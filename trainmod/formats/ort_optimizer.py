@@ -52,7 +52,8 @@ def build(record: OptimizerRecord) -> ModelProto:
             adam_mode=int(record.adam_mode),
         )
     graph.node.append(update)
-    graph.output.append(edit.value_info("updated", Port("updated", (1,), "bool")))
+    flag_shape = () if record.kind == "sgd" else (1,)
+    graph.output.append(edit.value_info("updated", Port("updated", flag_shape, "bool")))
     edit.declare_domains(model)
     return model
 

@@ -1,0 +1,67 @@
+"""What is said about each way that ONNX Runtime can be installed, and what importing it brings."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+import trainmod
+from tests.support import ROOT
+from tests.unit.onnx_programs import required
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay out what pip leaves for these distributions, ahead of the real ones."""
+
+    def install(*builds, code=""):
+        (tmp_path / "onnxruntime").mkdir()
+        (tmp_path / "onnxruntime" / "__init__.py").write_text(code)
+        for build in builds:
+            (tmp_path / f"{build}.dist-info").mkdir()
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize("name", ["onnx_v1", "onnx_v1.onnx"])
+def test_two_builds_over_each_other_are_explained(install, name):
+    install("onnxruntime-1.32.0", "onnxruntime_training_cpu-1.19.2")
+    assert set(trainmod.available_backends()) <= {"executorch"}
+    remedy = "over each other.*pip uninstall -y onnxruntime onnxruntime-training-cpu"
+    with pytest.raises(trainmod.BackendUnavailableError, match=remedy):
+        trainmod.load(FIXTURES / name)
+
+
+def test_the_stock_build_says_how_to_get_the_training_one(install):
+    install("onnxruntime-1.32.0", "onnxruntime_extensions-0.14.0")
+    assert "onnxruntime" in trainmod.available_backends()
+    with pytest.raises(trainmod.BackendUnavailableError, match=r"stock.*\[onnxruntime-training\]"):
+        trainmod.load(FIXTURES / "onnx_v1")
+
+
+def test_a_build_that_does_not_import_is_explained(install):
+    install("onnxruntime-1.32.0", code="raise OSError('wrong ELF class')")
+    with pytest.raises(trainmod.BackendUnavailableError, match="wrong ELF class"):
+        trainmod.load(FIXTURES / "onnx_v1.onnx")
+
+
+def test_training_imports_neither_torch_nor_onnx_and_leaves_both_importable():
+    required("onnxruntime")
+    script = (
+        "import sys, trainmod\n"
+        "module = trainmod.load(sys.argv[1])\n"
+        "module.execute_forward_backward('forward', ([1], [[0, 0, 0]]))\n"
+        "assert not {'torch', 'onnx'} & set(sys.modules)\n"
+        "import onnx\n"
+        "assert onnx.ModelProto is trainmod.formats.onnx_proto.ModelProto\n"
+    )
+    if "onnxruntime-training" in trainmod.available_backends() and importlib.util.find_spec(
+        "torch"
+    ):
+        script += "from onnxruntime.training import api, artifacts\n"
+    subprocess.run([sys.executable, "-c", script, FIXTURES / "onnx_v1.onnx"], check=True, cwd=ROOT)
