@@ -12,7 +12,6 @@ _WORD = 1 << 24
 _COLUMNS = 256
 _TERMS = 8
 _LEVELS = 1024  # _TERMS * _LEVELS**2 < 2**24, so the products below are exact in float32
-_FEW = 4096
 
 
 def state() -> Value:
@@ -32,7 +31,7 @@ def uniform(key: int, shape: dims.Shape, coarse: bool) -> Value:
 
 def expand(draw: Value) -> Value:
     count = dims.numel(draw.shape)
-    if not draw["coarse"] or (dims.is_static(count) and count <= _FEW):
+    if not draw["coarse"]:
         return ops.reshape(ops.mul(_words(draw, count), 1 / _WORD), draw.shape)
     # Integer kernels are slow on every runtime. So only rows and columns are hashed, to a short
     # vector each, and an entry is their inner product modulo _LEVELS: a universal hash.
