@@ -36,7 +36,7 @@ def test_fit_on_batches_trains_as_pytorch_does(batchnorm, form):
     history, weights = fit(batchnorm, batches, optimizer="SGD", validation=batches[:1])
     run = batchnorm.runs["SGD"]
     assert history["loss"] == pytest.approx([np.mean(run.losses)], rel=2e-4)
-    assert history["val_loss"] == pytest.approx([run.eval_outputs["loss"]], rel=1e-3)
+    assert history["val_loss"] == pytest.approx([float(run.eval_outputs["loss"])], rel=1e-3)
     expected = run.parameters["forward"] | run.buffers
     assert_close({fqn: weights[fqn] for fqn in expected}, expected, tolerance=1e-3)
 
