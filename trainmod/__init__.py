@@ -1,9 +1,8 @@
 """Fine-tune a PyTorch model on the device where it runs, on ExecuTorch or ONNX Runtime."""
 
-import importlib
-from typing import Any
-
+from trainmod import optim
 from trainmod.backends import OrtArtifacts, available_backends, load
+from trainmod.checkpoint import load_checkpoint, save_checkpoint
 from trainmod.errors import (
     ArtifactError,
     BackendUnavailableError,
@@ -12,8 +11,10 @@ from trainmod.errors import (
     StateError,
     TrainmodError,
 )
+from trainmod.exporter import export
 from trainmod.module import TrainingModule
 from trainmod.signature import Signature, TensorSpec
+from trainmod.trainer import Trainer
 
 __all__ = [
     "ArtifactError",
@@ -34,18 +35,3 @@ __all__ = [
     "optim",
     "save_checkpoint",
 ]
-
-_HOMES = {
-    "export": "exporter",
-    "Trainer": "trainer",
-    "load_checkpoint": "checkpoint",
-    "save_checkpoint": "checkpoint",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return importlib.import_module("trainmod.optim")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'trainmod' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"trainmod.{_HOMES[name]}"), name)

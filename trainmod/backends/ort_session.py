@@ -46,6 +46,11 @@ def _session_options(options: Options) -> Any:
     settings = ort.SessionOptions()
     settings.intra_op_num_threads = options.threads or usable_cores()
     settings.log_severity_level = 4  # a failure is raised, and need not be printed as well
+    # The nodes run in the file's order, and each tensor is freed after its last use. Planned reuse
+    # keeps tensors longer, and a memory pattern is a second block beside what the first run used.
+    settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    settings.enable_mem_reuse = False
+    settings.enable_mem_pattern = False
     # Threads that spin on after a run would take the cores from the optimizer.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings
@@ -186,9 +191,9 @@ def _reason(error: Exception) -> str:
 def _run_error(error: Exception) -> Exception:
     text = _reason(error)
     found = re.search(r"idx=(-?\d+) must be within the inclusive range \[(-\d+)", text)
-    if found:
+    if found and GUARD in text:
         index, size = int(found[1]), -int(found[2])
-        if GUARD in text and index < 0:
+        if index < 0:
             index += size
         return InputError(
             f"the batch's labels or token ids must be from 0 to {size - 1}, but one is {index}, "
