@@ -66,14 +66,12 @@ class Graph:
         with self.load(list(results.values()), folder) as module:
             module.execute_forward_backward("forward", self.feeds)
             found = module.execute_forward_backward("forward", self.feeds)
-        wrong = [
-            f"{name}: {got.ravel()[:12]} is not {want.ravel()[:12]}"
-            for name, got, want in zip(results, found, expected, strict=True)
-            if (got.shape, got.dtype) != (want.shape, want.dtype)
-            or not (
-                np.allclose(got, want, rtol, atol, equal_nan=True)
-                if want.dtype.kind == "f"
-                else np.array_equal(got, want)
-            )
-        ]
+        wrong = []
+        for name, got, want in zip(results, found, expected, strict=True):
+            assert (name, got.shape, got.dtype) == (name, want.shape, want.dtype)
+            floats = want.dtype.kind == "f"
+            off = ~np.isclose(got, want, rtol, atol, equal_nan=True) if floats else got != want
+            if off.any():
+                places = np.flatnonzero(off)[:5]
+                wrong.append(f"{name} at {places}: {got.flat[places]}, not {want.flat[places]}")
         assert not wrong, "\n".join(wrong)

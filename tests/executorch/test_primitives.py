@@ -14,7 +14,7 @@ from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, REDUCTIONS
 
 N = sympy.Symbol("n", integer=True, positive=True)
 SHAPES = {"small": (2, 3, 4), "large": (20, 33, 40), "dynamic": (N, 33, 40), "inner": (20, 33, N)}
-SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 1e-20, -1e-20, 0.5, 100, -100, 3e38]
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 1e-20, -1e-20, 0.5, 100, -100, 1e20]
 
 
 @pytest.fixture

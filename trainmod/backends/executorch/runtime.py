@@ -11,7 +11,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Pool:
     lock = threading.RLock()
     generation = 0
     _default = 0
-    _claims: weakref.WeakSet[object] = weakref.WeakSet()
+    _claims: ClassVar[weakref.WeakSet[object]] = weakref.WeakSet()
 
     @classmethod
     def claim(cls, owner: object, threads: int | None) -> None:
@@ -183,4 +183,6 @@ class Program:
 
 
 def as_tensor(array: Array) -> Any:
-    return importlib.import_module("torch").from_numpy(array)
+    tensor = importlib.import_module("torch").from_numpy(array)
+    # The runtime aborts on NumPy's strides for an empty array.
+    return tensor if array.size else tensor.new_empty(array.shape)

@@ -29,8 +29,8 @@ def write(program: Program, path: Path) -> None:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
-        results = lower(_on_inputs(method, method.training_results), sizes)
         first, last = len(method.outputs), len(method.outputs) + len(method.gradients)
+        results = lower(_on_inputs(method, method.training_results), sizes, range(first, last))
         places = {}
         for gradient in results[first:last]:
             places[gradient] = ours.GRADIENTS, offset

@@ -12,6 +12,10 @@ from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.value import BOOL, FLOAT, UNARY, Value
 
 
+class Indices(list[Value]):
+    """A list of tensors, as the type whose entries may be absent."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A call of `name` on `args`, and then on the result.
@@ -24,15 +28,15 @@ class Kernel:
     in_place: bool = False
 
 
+# Not its square root, which gives NaN for infinity, or its sine, which is poor for large angles.
 _UNARY_NODES = {
-    **{"neg": "Negate", "abs": "Abs", "floor": "Floor", "ceil": "Ceiling", "exp": "Exp"},
-    **{"sigmoid": "Sigmoid", "tanh": "Tanh", "sqrt": "SquareRoot", "log": "Log"},
+    **{"neg": "Negate", "abs": "Abs", "floor": "Floor", "ceil": "Ceiling", "raw_exp": "Exp"},
+    **{"sigmoid": "Sigmoid", "tanh": "Tanh", "log": "Log"},
 }
 _BINARY_NODES = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div"}
 # These two lose a NaN, which `maximum` and `minimum` do not.
 _BINARY_NODES |= {"raw_maximum": "Maximum", "raw_minimum": "Minimum"}
 _BITS_NODES = {"mul_bits": "Multiply", "add_bits": "Add", "sub_bits": "Subtract"}
-_BITS_NODES |= {"max_bits": "Maximum", "min_bits": "Minimum"}
 
 _BINARY_KERNELS = {
     **{op: f"{op}.out" for op in ("mul", "div", "maximum", "minimum", "floor_divide")},
@@ -65,9 +69,10 @@ def _required_node(value: Value) -> Node | None:
             channels = {"group_in": weight.shape[3], "group_out": weight.shape[0] // groups}
             window = _window(value, weight.shape[1:3]) | channels | {"groups": groups}
             return Node("Conv", (x,), window, (weight, *bias), bounds)
-        case "raw_max_pool" | "avg_pool", [x]:
-            kind = "AvgPool" if value.op == "avg_pool" else "MaxPool"
-            return Node(kind, (x,), _window(value, value["kernel"]), (), bounds)
+        case "raw_max_pool", [x]:
+            return Node("MaxPool", (x,), _window(value, value["kernel"]))
+        case "mask_to_bool", [x]:
+            return Node("Convert", (x,))
         case "middle_mean", [x]:
             return Node("Mean", (x,), {"flags": KEEP_DIMS})
         case op, operands if op in _BITS_NODES:
@@ -188,7 +193,9 @@ def _kernel(value: Value) -> Kernel:
             return Kernel("gather.out", (x, attrs["axis"], index, False))
         case "scatter", [x, index, source]:
             name = "scatter_add.out" if attrs["add"] else "scatter.src_out"
-            return Kernel(name, (x, attrs["axis"], index, source))
+            return Kernel(name, (x, attrs["axis"], index, source), in_place=True)
+        case "put_rows", [x, index, source]:
+            return Kernel("aten::index_put_", (x, Indices([index]), source, False))
     raise NotImplementedError(f"{value.op} is not a primitive that ExecuTorch can run")
 
 

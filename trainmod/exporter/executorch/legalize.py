@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from trainmod.exporter.executorch.memory import is_contiguous
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 
@@ -45,8 +48,17 @@ def for_kernels(value: Value, _: Value) -> Value | None:
         case "trunc_div", [a, b]:
             # The kernel that truncates goes through float64.
             floor = Value("floor_divide", (a, b), value.shape, INT)
+            if _is_unsigned(a) and _is_unsigned(b):
+                return floor
             inexact = ops.not_(ops.eq(ops.mul(floor, b), a))
             return ops.add(floor, ops.and_(ops.lt(floor, 0), inexact))
+        case "sum", [x] if x.dtype == INT and len(value["axes"]) == 1:
+            # Over a single axis, the kernel adds integers up as floats.
+            wider = ops.reshape(x, (*x.shape, 1))
+            total = Value("sum", (wider,), (*value.shape, 1), INT, axes=(*value["axes"], x.rank))
+            return ops.reshape(total, value.shape)
+        case "concat", xs if len(xs) > 5 and value.dtype == FLOAT and not is_contiguous(value):
+            return _concat_by_fives(xs, value["axis"])
         case "prod", [x]:
             return functools.reduce(lambda y, axis: ops.reduce("prod", y, [axis]), value["axes"], x)
         case "topk", [x]:
@@ -57,6 +69,18 @@ def for_kernels(value: Value, _: Value) -> Value | None:
         case "conv" | "max_pool", _:
             return _window(value)
     return None
+
+
+def _is_unsigned(x: Value) -> bool:
+    if x.op in ("and", "xor", "floor_divide"):
+        return (any if x.op == "and" else all)(map(_is_unsigned, reversed(x.inputs)))
+    return x.op == "arange" or (x.op == "constant" and x["array"].min() >= 0)
+
+
+def _concat_by_fives(xs: Sequence[Value], axis: int) -> Value:
+    while len(xs) > 1:
+        xs = [ops.concat(xs[start : start + 5], axis) for start in range(0, len(xs), 5)]
+    return xs[0]
 
 
 def _window(value: Value) -> Value:
@@ -79,10 +103,10 @@ def _window(value: Value) -> Value:
     return y if value["channels_last"] else ops.move_axis(y, 3, 1)
 
 
-def _max_pool(x: Value, shape: dims.Shape, attrs: dict[str, object]) -> Value:
+def _max_pool(x: Value, shape: dims.Shape, attrs: dict[str, Any]) -> Value:
     """XNNPACK's maximum can lose a NaN. A window's sum, held to zero, is NaN just where one is."""
-    kernel: tuple[int, int] = attrs["kernel"]  # type: ignore[assignment]
-    ones = ops.constant(np.ones((shape[3], *kernel, 1), FLOAT))
-    sums = attrs | {"groups": shape[3], "bounds": (0.0, 0.0)}
-    poison = Value("conv", (x, ones), shape, FLOAT, **sums)
+    ones = ops.constant(np.ones((shape[3], *attrs["kernel"], 1), FLOAT))
+    # The sum would also be NaN for an entry of minus infinity, unless a ReLU has ruled that out.
+    finite = x if x.op == "clamp" and math.isfinite(x["low"]) else ops.clamp(x, 0, 0)
+    poison = Value("conv", (finite, ones), shape, FLOAT, **attrs, groups=shape[3], bounds=(0, 0))
     return ops.add(Value("raw_max_pool", (x,), shape, FLOAT, **attrs), poison)

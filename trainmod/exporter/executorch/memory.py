@@ -166,6 +166,8 @@ def _homes(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, 
             for part in value.inputs:
                 homes[origin(part)] = block, offset
                 offset += dims.numel(part.shape) * part.dtype.itemsize
+        elif value.op == "put_rows":  # it changes its first operand, which nothing else reads
+            homes[value.inputs[0]] = homes.setdefault(value, (_Block(), 0))
     for value in steps:
         start = offset_in_input(value)
         if start is not None:
@@ -190,6 +192,10 @@ def _donor(
     own, offset = homes[value]
     for x in operands:
         block = homes[x][0]
+        if value.op == "scatter" and [y for y in operands if homes[y][0] is block] != [
+            value.inputs[0]
+        ]:
+            continue
         free = block in live and block.last == position and block.size == own.size and not offset
         if free and all(lines_up(y) for y in operands if homes[y][0] is block):
             return block

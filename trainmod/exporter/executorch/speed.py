@@ -1,0 +1,123 @@
+"""Rewrites that move large operators from ExecuTorch's scalar kernels to XNNPACK."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from trainmod.exporter.executorch import masks, reductions
+from trainmod.exporter.executorch.sizes import Sizes
+from trainmod.exporter.executorch.xnnpack import MAX_RANK
+from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir.value import FLOAT, Value
+
+# From this many entries, several XNNPACK calls are quicker than one scalar kernel.
+_LARGE = 512
+# The most rows, or indices, for which a product with a mask is quicker than a scatter.
+_MOST_ROWS = 2048
+
+
+class Rewriter:
+    """`visible` holds the values that outputs and buffers come from; the rest serve gradients."""
+
+    def __init__(self, sizes: Sizes, visible: Collection[Value]) -> None:
+        self._sizes = sizes
+        self._visible = visible
+        self._logs: dict[Value, reductions.LogSoftmax] = {}
+
+    def __call__(self, value: Value, old: Value) -> Value | None:
+        if value.op in ("sum", "mean") and value.dtype == FLOAT:
+            return reductions.total(value, self._sizes)
+        if value.op == "gather" and value.inputs[0] in self._logs:
+            log, index = self._logs[value.inputs[0]], value.inputs[1]
+            if value["axis"] == value.rank - 1:
+                return log.of(ops.gather(log.x, index, -1))
+        if self._sizes.count(value) < _LARGE or value.rank > MAX_RANK or value.dtype != FLOAT:
+            return None
+        backward = old not in self._visible
+        match value.op, value.inputs:
+            case "where", [condition, a, b]:
+                return masks.select(condition, a, b)
+            # The next three may differ for NaN, which then is in the outputs already.
+            case "cast", [condition] if backward and masks.has_float_form(condition):
+                return masks.as_float(condition)
+            case "sign", [x] if backward and x.op == "clamp" and x["low"] >= 0:
+                return masks.is_positive(x)
+            case "maximum" | "minimum", [a, b] if backward:
+                return masks.raw(f"raw_{value.op}", a, b)
+            case "maximum" | "minimum", [a, b]:
+                return _extreme(value.op, a, b)
+            case "expand", [x]:
+                return _expand(x, value.shape)
+            case "log_softmax", [x]:
+                log = reductions.LogSoftmax(x)
+                self._logs[result := log.of(x)] = log
+                return result
+            case "exp", [x] if x in self._logs:
+                return self._logs[x].probabilities
+            case "exp", [x]:
+                # XNNPACK's gives zero for NaN, which could hide it from the loss.
+                quick = Value("raw_exp", (x,), x.shape, FLOAT)
+                return quick if backward else ops.add(quick, _nan_or_zero(x))
+            case "erf", [x] if backward:
+                return _erf(x)
+            case "gelu", [x] if value["approximate"]:
+                scale = 2 * math.sqrt(2 / math.pi)
+                inner = ops.add(ops.mul(ops.mul(x, x), scale * 0.044715), scale)
+                return ops.mul(x, ops.sigmoid(ops.mul(x, inner)))
+            case "slice", [x] if value["step"] > 1:
+                steps = ops.mul(ops.arange(value.shape[value["axis"]]), value["step"])
+                return ops.take(x, ops.add(steps, value["start"]), value["axis"])
+            case "add_rows", [x, index, source] if backward:
+                return self._add_rows(x, index, source)
+        return None
+
+    def _add_rows(self, x: Value, index: Value, source: Value) -> Value | None:
+        rows, count = self._sizes.bound(x.shape[0]), self._sizes.count(index)
+        if min(rows, count) > _MOST_ROWS or rows > 2**24 or not dims.is_static(*x.shape):
+            return None
+        ids = ops.cast(index, FLOAT)
+        targets = ops.cast(ops.arange(rows), FLOAT) if rows <= count else ids
+        distance = ops.abs_(ops.sub(ops.along(targets, 0, 2), ops.along(ids, 1, 2)))
+        sums = ops.matmul(ops.clamp(ops.sub(1.0, distance), 0), source)
+        if rows > count:  # each index now has the whole sum for its row, so repeats do no harm
+            zeros = Value("fill", (), x.shape, FLOAT, value=0.0)
+            sums = Value("put_rows", (zeros, index, sums), x.shape, FLOAT)
+        return sums if ops.scalar_of(x) == 0 else ops.add(x, sums)
+
+
+def comparisons(value: Value, sizes: Sizes) -> Value | None:
+    """The large comparisons that are still wanted as such, once `Rewriter` has run."""
+    if masks.compares_floats(value) and sizes.count(value) >= _LARGE and value.rank <= MAX_RANK:
+        return masks.as_bool(value)
+    return None
+
+
+def _nan_or_zero(x: Value) -> Value:
+    return ops.clamp(x, 0, 0)
+
+
+def _extreme(op: str, a: Value, b: Value) -> Value:
+    for x, other in ((a, b), (b, a)):
+        limit = ops.scalar_of(other)
+        if limit is not None and not math.isnan(limit):
+            held = ops.clamp(x, low=limit) if op == "maximum" else ops.clamp(x, high=limit)
+            return ops.expand(held, ops.broadcast_shapes(a.shape, b.shape))
+    return ops.add(ops.add(masks.raw(f"raw_{op}", a, b), _nan_or_zero(a)), _nan_or_zero(b))
+
+
+def _expand(x: Value, shape: dims.Shape) -> Value:
+    if ops.scalar_of(x) is not None:
+        return Value("fill", (), shape, FLOAT, value=ops.scalar_of(x))
+    grown = tuple(1 if size == old else size for size, old in zip(shape, x.shape, strict=True))
+    if dims.is_static(*grown) and math.prod(grown) <= 4096:
+        return ops.mul(x, ops.constant(np.ones(grown, FLOAT)))
+    return ops.mul(x, Value("fill", (), grown, FLOAT, value=1.0))
+
+
+def _erf(z: Value) -> Value:
+    """From gelu(x) = x (1 + erf(x / sqrt 2)) / 2. The error is absolute, about 1e-7."""
+    x = ops.clamp(ops.add(ops.mul(z, math.sqrt(2)), 1.2345e-30), -10, 10)
+    return ops.sub(ops.mul(ops.div(ops.gelu(x, False), x), 2.0), 1.0)
