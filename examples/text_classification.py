@@ -4,6 +4,7 @@ import argparse
 import random
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -91,9 +92,15 @@ def train_in_pytorch(model: Classifier, batches: list[Batch]) -> None:
         scheduler.step()
 
 
-def report(name: str, logits: list, batches: list[Batch], seconds: float) -> None:
+def timed(work: Callable[[], None]) -> str:
+    wall, processor = time.perf_counter(), time.process_time()
+    work()
+    return f"{time.perf_counter() - wall:.0f} s ({time.process_time() - processor:.0f} s of CPU)"
+
+
+def report(name: str, logits: list, batches: list[Batch], took: str) -> None:
     right = np.concatenate(logits).argmax(1) == np.concatenate([batch[2] for batch in batches])
-    print(f"{name}: accuracy {right.mean():.2%} on {len(right)} texts, trained in {seconds:.1f} s")
+    print(f"{name}: accuracy {right.mean():.2%} on {len(right)} texts, trained in {took}")
 
 
 def read_data(options: argparse.Namespace) -> tuple[Rows, Rows]:
@@ -143,20 +150,16 @@ def main() -> None:
     with temporary_artifact(options.backend) as path:
         export(model, path)
         with trainmod.load(path) as module:
-            start = time.perf_counter()
-            train(module, batches)
-            seconds = time.perf_counter() - start
+            took = timed(lambda: train(module, batches))
             logits = [module.predict("forward", batch[:2])["logits"] for batch in held_out]
-            report(options.backend, logits, held_out, seconds)
+            report(options.backend, logits, held_out, took)
             if options.output:
                 module.export_inference(options.output / f"model{path.suffix or '.onnx'}")
 
     if options.compare:
-        start = time.perf_counter()
-        train_in_pytorch(model, batches)
-        seconds = time.perf_counter() - start
+        took = timed(lambda: train_in_pytorch(model, batches))
         with torch.no_grad():
-            report("PyTorch", [model(*batch)[1] for batch in held_out], held_out, seconds)
+            report("PyTorch", [model(*batch)[1] for batch in held_out], held_out, took)
 
 
 if __name__ == "__main__":
