@@ -35,25 +35,25 @@ class _Lstm(torch.autograd.Function):
             h = o.sigmoid() * c.tanh()
             hs.append(h)
             cs.append(c)
-        all_h, all_c = torch.stack(hs), torch.stack(cs)
-        ctx.save_for_backward(torch.stack(history), all_h[:-1], all_c, weight)
+        previous_h, previous_c, all_c = (torch.stack(x) for x in (hs[:-1], cs[:-1], cs[1:]))
+        ctx.save_for_backward(torch.stack(history), previous_h, previous_c, all_c, weight)
         ctx.set_materialize_grads(False)
-        return all_h[1:].clone(), all_c[1:].clone()
+        return torch.stack(hs[1:]), all_c
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_hs: Tensor | None, d_cs: Tensor | None) -> State:
-        gates, previous_h, all_c, weight = ctx.saved_tensors
+        gates, previous_h, previous_c, all_c, weight = ctx.saved_tensors
         i, f, g, o = gates.chunk(4, 2)
-        i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), all_c[1:].tanh()
+        i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), all_c.tanh()
         h_to_c = o * (1 - squashed * squashed)
         slopes = (
             g * i * (1 - i),
-            all_c[:-1] * f * (1 - f),
+            previous_c * f * (1 - f),
             i * (1 - g * g),
             squashed * o * (1 - o),
         )
-        local = torch.cat(slopes, 2)
+        local, h_to_c, f = (x.unbind(0) for x in (torch.cat(slopes, 2), h_to_c, f))
         d_h, d_c, d_gates = torch.zeros_like(all_c[0]), torch.zeros_like(all_c[0]), []
         for t in reversed(range(len(gates))):
             d_h = d_h if d_hs is None else d_h + d_hs[t]

@@ -10,12 +10,17 @@ from trainmod.exporter.ir.windows import (
     from_rows,
     to_rows,
     unfold,
+    unfold_planes,
     with_spare_window,
 )
 
 
 def _is_depthwise(weight: dims.Shape, groups: int) -> bool:
     return groups > 1 and weight[:2] == (groups, 1)
+
+
+def _has_few_channels(weight: dims.Shape, groups: int) -> bool:
+    return groups == 1 and weight[1] <= 4
 
 
 def _by_group(x: Value, rows: dims.Dim, taps: int, groups: int) -> Value:
@@ -44,7 +49,9 @@ def _depthwise_kernels(weight: Value) -> Value:
 
 def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     patches = unfold(to_rows(x), windows)
-    if _is_depthwise(weight.shape, groups):
+    if _has_few_channels(weight.shape, groups):
+        rows = ops.matmul(unfold_planes(x, windows), _kernels(weight, 1), True, True)
+    elif _is_depthwise(weight.shape, groups):
         rows = ops.reduce("sum", ops.mul(patches, _depthwise_kernels(weight)), [2])
     else:
         columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
@@ -71,11 +78,15 @@ def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int
 def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) -> Value:
     shape = (gradient.shape[1], x.shape[1] // groups, *windows.kernel)
     patches, rows = unfold(to_rows(x), windows), to_rows(gradient)
+    count = x.shape[0] * windows.count
+    if _has_few_channels(shape, groups):
+        total = ops.matmul(unfold_planes(x, windows), _by_group(rows, count, 1, 1))
+        total = ops.transpose(ops.reshape(total, (windows.taps, shape[1], shape[0])), (2, 1, 0))
+        return ops.reshape(total, shape)
     if _is_depthwise(shape, groups):
         products = ops.mul(patches, ops.reshape(rows, (*rows.shape[:2], 1, groups)))
         total = ops.reshape(ops.reduce("sum", products, [0, 1]), (windows.taps, groups))
         return ops.reshape(ops.transpose(total, (1, 0)), shape)
-    count = x.shape[0] * windows.count
     columns = _by_group(patches, count, windows.taps, groups)
     return from_rows(
         ops.matmul(_by_group(rows, count, 1, groups), columns, transpose_a=True), shape

@@ -42,8 +42,8 @@ Products and windows
 The last two are 2-D, with a (before, after) pair of padding for each axis. A weight is
 [out, in / groups, h, w], or with channels_last [out, h, w, in / groups].
 
-Three more kinds never reach a lowering: `uniform` (see random.py), `gate` (see ops.py), and
-`refused`, which stands for the result of an operator that cannot be exported.
+Some kinds never reach a lowering. Passes expand `uniform`, `gate` and `max_pool_gradient`, and
+`refused` stands for the result of an operator that cannot be exported.
 """
 
 from __future__ import annotations

@@ -130,6 +130,23 @@ def unfold(rows: Value, windows: Windows, fill: float = 0.0) -> Value:
     return ops.take(ops.pad_axis(rows, 1, 0, int(padded), fill), index, 1)
 
 
+def unfold_planes(x: Value, windows: Windows) -> Value:
+    """[batch, channels, *image] to [taps * channels, batch * windows], by copying whole lines.
+
+    For an image of a few channels, whose pixels are too short to gather one by one.
+    """
+    pads = [
+        (a, dims.larger(b, 0)) for a, b in zip(windows.padding, windows.overhang(), strict=True)
+    ]
+    x = ops.pad(ops.move_axis(x, 1, 0), [(0, 0), (0, 0), *pads])
+    for i in reversed(range(len(pads))):
+        starts = (tap * windows.dilation[i] for tap in range(windows.kernel[i]))
+        x = ops.concat(
+            [ops.slice_(x, 2 + i, n, windows.places[i], windows.stride[i]) for n in starts], 0
+        )
+    return ops.reshape(x, (x.shape[0], dims.numel(x.shape[1:])))
+
+
 def unfold_taps(rows: Value, windows: Windows, fill: float = 0.0) -> list[Value]:
     """`unfold`, as one [batch, windows, channels] for each tap."""
     index, padded = windows.sources()

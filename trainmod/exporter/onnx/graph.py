@@ -79,13 +79,12 @@ def _splits(values: list[Value]) -> dict[Value, list[Value]]:
     """The slices that together are all of one tensor."""
     families = defaultdict(list)
     for value in values:
-        is_plain = value.op == "slice" and value["step"] == 1
-        if is_plain and dims.is_static(value["start"], value.shape[value["axis"]]):
+        if value.op == "slice" and value["step"] == 1:
             families[value.inputs[0], value["axis"]].append(value)
     found = {}
     for (whole, axis), slices in families.items():
         parts, end = [], 0
-        for part in sorted(slices, key=lambda part: (part["start"], part.shape[axis])):
+        for part in sorted(slices, key=lambda part: dims.example_of(part["start"])):
             if part["start"] == end:
                 parts.append(part)
                 end += part.shape[axis]

@@ -1,4 +1,4 @@
-"""The rewrites between a traced graph and a lowering, one a file, and the order that they run in."""
+"""The rewrites between a traced graph and a lowering, one a file, and the order they run in."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from trainmod.exporter.passes.image_operators import (
     prefer_channels_last,
 )
 from trainmod.exporter.passes.layout import sink_transposes
+from trainmod.exporter.passes.pool_first import pool_first
 from trainmod.exporter.passes.random_draws import expand_draws
 from trainmod.exporter.passes.row_sums import expand_row_sums
 from trainmod.exporter.passes.simplify import simplify
@@ -43,7 +44,7 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         return [[next(flat) for _ in graph] for graph in results]
 
     layout = [prefer_channels_last] if target.channels_last else []
-    graphs = run(graphs, expand_draws, simplify, absorb_scale_and_shift, *layout)
+    graphs = run(graphs, expand_draws, simplify, absorb_scale_and_shift, pool_first, *layout)
     return run(
         graphs,
         expand_image_operators,

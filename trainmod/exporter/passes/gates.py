@@ -6,8 +6,6 @@ finite, as after `relu(x).sqrt()`: there 0 * inf is NaN, and PyTorch's answer is
 
 from __future__ import annotations
 
-import math
-
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import FLOAT, Value, rewrite
 
@@ -27,7 +25,7 @@ def expand_gates(roots: list[Value]) -> list[Value]:
         is_open, gradient = new.inputs
         if old.inputs[1] in singular:
             return ops.where(is_open, gradient, 0.0)
-        return ops.mul(gradient, _mask(is_open))
+        return ops.mul(gradient, ops.cast(is_open, FLOAT))
 
     return rewrite(roots, rule)
 
@@ -40,11 +38,3 @@ def _is_harmless_division(value: Value) -> bool:
     if divisor.op == "sqrt" and divisor.inputs[0].op == "add":
         return bool((ops.scalar_of(divisor.inputs[0].inputs[1]) or 0) > 0)
     return divisor.op == "constant" and bool(divisor["array"].all())
-
-
-def _mask(is_open: Value) -> Value:
-    if is_open.op == "lt" and ops.scalar_of(is_open.inputs[0]) == 0:
-        y = is_open.inputs[1]
-        if y.op == "clamp" and (y["low"], y["high"]) == (0, math.inf):
-            return ops.unary("sign", y)
-    return ops.cast(is_open, FLOAT)

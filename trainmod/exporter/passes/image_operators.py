@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from trainmod.exporter.ir import convolution, ops, pooling
 from trainmod.exporter.ir.value import Value, count_uses, rewrite, walk
 from trainmod.exporter.ir.windows import Windows
@@ -58,11 +60,21 @@ def expand_image_operators(roots: list[Value]) -> list[Value]:
     trained = _dependents(roots, "state")
 
     def rule(new: Value, old: Value) -> Value | None:
-        if new.op == "conv" and any(x.op != "constant" for x in new.inputs[1:]):
-            return _expand(new)
+        if new.op == "conv":
+            weights = [_as_constant(x) for x in new.inputs[1:]]
+            is_frozen = all(x.op == "constant" for x in weights)
+            return new.with_inputs([new.inputs[0], *weights]) if is_frozen else _expand(new)
+        if new.op == "max_pool_gradient":
+            return pooling.maximum_gradient(new.inputs[0], new.inputs[1], new["windows"])
         return _expand(new) if new.op == "max_pool" and old in trained else None
 
     return rewrite(roots, rule)
+
+
+def _as_constant(x: Value) -> Value:
+    """A tensor of one repeated number, such as a new bias, is held as that number."""
+    fill = ops.scalar_of(x)
+    return x if fill is None else ops.constant(np.full(x.shape, fill, x.dtype))
 
 
 def _expand(value: Value) -> Value:

@@ -92,6 +92,10 @@ def _joined(first: Value, second: Value) -> Value | None:
 def _reshape(value: Value, x: Value) -> Value | None:
     if x.op == "reshape" or x.shape == value.shape:
         return ops.reshape(x, value.shape)
+    if _is_one_step(x) and x.shape[1:] == value.shape and value.rank:
+        whole, rows = x.inputs[0], value.shape[0]
+        merged = ops.reshape(whole, (whole.shape[0] * rows, *value.shape[1:]))
+        return ops.slice_(merged, 0, x["start"] * rows, rows)
     if x.op != "expand" or (groups := axis_groups(x.shape, value.shape)) is None:
         return None
     small, shape = x.inputs[0], list(value.shape)
@@ -102,6 +106,29 @@ def _reshape(value: Value, x: Value) -> Value | None:
         for axis in new if True in repeated else ():
             shape[axis] = 1
     return ops.expand(ops.reshape(small, shape), value.shape)
+
+
+def _is_one_step(x: Value) -> bool:
+    """`sequence[t]`. A loop's steps can share one reshape, and so can those that are stacked."""
+    is_first_axis = x.op == "slice" and x["axis"] == 0 and x.shape[0] == 1
+    return is_first_axis and x.inputs[0].op not in ("transpose", "expand", "pad")
+
+
+def _is_stack(x: Value) -> bool:
+    """What `_concat` makes."""
+    joined = x.inputs[0]
+    is_joined = joined.op == "concat" and joined["axis"] == 0
+    return is_joined and all(part.shape == x.shape[1:] for part in joined.inputs)
+
+
+def _concat(value: Value, first: Value) -> Value | None:
+    is_stack = value["axis"] == 0 and value.rank > 1 and len(value.inputs) > 2
+    if is_stack and all(
+        x.op == "reshape" and x.shape == (1, *x.inputs[0].shape) for x in value.inputs[1:]
+    ):
+        parts = [ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) for x in value.inputs]
+        return ops.reshape(ops.concat(parts, 0), value.shape)
+    return None
 
 
 def _expand(value: Value, x: Value) -> Value | None:
@@ -142,6 +169,9 @@ def _slice(value: Value, x: Value) -> Value | None:
         small = x.inputs[0]
         part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
         return ops.expand(part, value.shape)
+    if x.op == "reshape" and axis == 0 and count == step == 1 and _is_stack(x):
+        parts = x.inputs[0].inputs
+        return ops.reshape(parts[start], value.shape) if dims.is_static(start) else None
     if x.op == "concat" and x["axis"] == axis:
         parts = x.inputs
     elif x.op == "pad" and _padded_axis(x) == axis:
@@ -177,6 +207,7 @@ def _check(value: Value, index: Value) -> Value | None:
 
 _RULES = {
     "reshape": _reshape,
+    "concat": _concat,
     "expand": _expand,
     "transpose": _transpose,
     "matmul": _matmul,

@@ -77,7 +77,8 @@ def _register(rank: int) -> None:
     def max_pool_backward(out: Result, gradient: Value, x: Value, *options: Any) -> Value:
         gradient, x = _batched(gradient, rank), _batched(x, rank)
         windows = _windows(x, gradient.shape, *options[:4])
-        return ops.reshape(pooling.maximum_gradient(gradient, x, windows), out.shape)
+        spread = Value("max_pool_gradient", (gradient, x), x.shape, FLOAT, windows=windows)
+        return ops.reshape(spread, out.shape)
 
     @rule(f"avg_pool{rank}d")
     def average_pool(out: Result, x: Value, *options: Any) -> Value:
