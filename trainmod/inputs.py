@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # a lookup in the module would cost each step a little
 
 from trainmod import extents
 from trainmod.arrays import Array, as_array, convert
@@ -25,7 +26,7 @@ class InputChecker:
         self._name = name
         self._method = method
         self._ports = tuple(ports)
-        self._dtypes = tuple(np.dtype(port.dtype) for port in ports)
+        self._dtypes = tuple(enumerate(np.dtype(port.dtype) for port in ports))
         self._ranges = [
             (self.names.index(limit.input), limit)
             for limit in method.index_ranges
@@ -35,18 +36,16 @@ class InputChecker:
         self._good_shapes: set[tuple[tuple[int, ...], ...]] = set()
 
     def check(self, inputs: Any) -> list[Array]:
-        dtypes = self._dtypes
-        if type(inputs) is not tuple or len(inputs) != len(dtypes):
+        if type(inputs) is not tuple or len(inputs) != len(self.names):
             inputs = self._ordered(inputs)
-        arrays = list(inputs)
-        shapes = []
-        for position, array in enumerate(arrays):
-            if not (
-                type(array) is np.ndarray and array.dtype is dtypes[position] and array.flags.carray
-            ):
-                array = arrays[position] = self._converted(position, array)
-            shapes.append(array.shape)
-        if tuple(shapes) not in self._good_shapes:
+        arrays = [*inputs]
+        shapes: tuple[tuple[int, ...], ...] = ()
+        for position, dtype in self._dtypes:
+            array = arrays[position]
+            if not (type(array) is ndarray and array.dtype is dtype and array.flags.carray):
+                array = arrays[position] = self._converted(self._ports[position], dtype, array)
+            shapes += (array.shape,)
+        if shapes not in self._good_shapes:
             self._check_shapes(shapes)
         for position, limit in self._whole:
             outlier = _outlier(arrays[position], limit)
@@ -87,13 +86,12 @@ class InputChecker:
             f"input{'' if len(names) == 1 else 's'} ({quoted(names, 64)}), but got {came}."
         )
 
-    def _converted(self, position: int, value: object) -> Array:
-        port = self._ports[position]
+    def _converted(self, port: Port, dtype: np.dtype[Any], value: object) -> Array:
         what = self._what(port.name)
         array = as_array(value, what)
         if array.ndim != len(port.shape):
             raise self._shape_error(port, array.shape, f"is {array.dtype} with")
-        return convert(array, self._dtypes[position], what)
+        return convert(array, dtype, what)
 
     def _check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
         sizes: dict[str, int] = {}

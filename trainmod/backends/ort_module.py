@@ -64,7 +64,9 @@ class OrtModule(TrainingModule):
             runnable.outputs[port.name]: None if program.foreign else port
             for port in method.manifest.outputs
         }
-        session = Session(program, runnable, method.manifest.inputs, outputs, filled, self._options)
+        session = Session(
+            program, name, runnable, method.manifest.inputs, outputs, filled, self._options
+        )
         self._steps[name] = session, updates
         return session, updates
 
@@ -83,7 +85,7 @@ class OrtModule(TrainingModule):
             ports = {port.name: port for port in known}
             results = {runnable.outputs.get(name, name): ports.get(name) for name in outputs}
             inputs = self._needed_ports(method, outputs)
-            session = Session(program, runnable, inputs, results, {}, self._options)
+            session = Session(program, method, runnable, inputs, results, {}, self._options)
             self._inferences[key] = session, tuple(port.name for port in inputs)
         return self._inferences[key]
 

@@ -23,6 +23,8 @@ from trainmod.signature import quoted
 
 # Up to this size, copying to or from an array that stays bound is quicker than binding a new one.
 _COPY_BELOW = 64 << 10
+# Multiply-adds in an operator. Sharing out a smaller one costs more than it saves.
+_THREADS_PAY_ABOVE = 2_000_000
 
 
 def check_providers(providers: Sequence[Any] | None) -> None:
@@ -41,19 +43,54 @@ def check_providers(providers: Sequence[Any] | None) -> None:
             )
 
 
-def _session_options(options: Options) -> Any:
+def _session_options(options: Options, grain: int | None) -> Any:
     ort = ort_runtime.runtime()
     settings = ort.SessionOptions()
-    settings.intra_op_num_threads = options.threads or usable_cores()
+    fine_grained = grain is not None and grain < _THREADS_PAY_ABOVE
+    settings.intra_op_num_threads = 1 if fine_grained else options.threads or usable_cores()
     settings.log_severity_level = 4  # a failure is raised, and need not be printed as well
     # The nodes run in the file's order, and each tensor is freed after its last use. Planned reuse
-    # keeps tensors longer, and a memory pattern is a second block beside what the first run used.
+    # keeps tensors longer. A memory pattern saves an allocation a node, but is a second block
+    # beside what the first run used, so it suits only small tensors.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     settings.enable_mem_reuse = False
-    settings.enable_mem_pattern = False
+    settings.enable_mem_pattern = fine_grained
     # Threads that spin on after a run would take the cores from the optimizer.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings
+
+
+def _serialized(
+    program: LoadedProgram, runnable: Runnable, inputs: Mapping[str, Port], outputs: Sequence[str]
+) -> tuple[bytes, dict[str, Array]]:
+    """The model that computes just `outputs`, and the weights that it takes as further inputs."""
+    model, needed = edit.pruned(runnable.model, outputs)
+    constants = {name: array for name, array in program.constants.items() if name in needed}
+    # The runtime would copy an initializer, so mapped weights are inputs, as trained ones are.
+    fed = {name: array for name, array in program.state.items() if name in needed}
+    fed |= {name: array for name, array in constants.items() if is_view(array)}
+    ports = dict(inputs) | {name: edit.array_port(name, array) for name, array in fed.items()}
+    model.graph.input.extend(edit.value_info(name, port) for name, port in ports.items())
+    for name in outputs:
+        model.graph.output.add(name=name)
+    inline = {name: array for name, array in constants.items() if name not in fed}
+    return b"".join(wire.pieces(model, inline)), fed
+
+
+def _open(model: bytes, options: Options, grain: int | None) -> Any:
+    ort = ort_runtime.runtime()
+    providers = list(options.providers or ["CPUExecutionProvider"])
+    try:
+        session = ort.InferenceSession(
+            model, _session_options(options, grain), providers=providers, enable_fallback=0
+        )
+    except Exception as error:
+        raise ArtifactError(
+            f"ONNX Runtime {ort.__version__} cannot load this artifact's graph: {_reason(error)}. "
+            "If the files are not damaged, export the model again."
+        ) from error
+    session._model_bytes = None  # kept only for a change of providers
+    return session
 
 
 class Session:
@@ -65,6 +102,7 @@ class Session:
     def __init__(
         self,
         program: LoadedProgram,
+        method: str,
         runnable: Runnable,
         inputs: Sequence[Port],
         outputs: Mapping[str, Port | None],
@@ -72,35 +110,11 @@ class Session:
         options: Options,
     ) -> None:
         ort = ort_runtime.runtime()
-        model, needed = edit.pruned(runnable.model, [*outputs, *filled])
-        graph = model.graph
-        constants = {name: array for name, array in program.constants.items() if name in needed}
-        # The runtime would copy an initializer, so mapped weights come in as inputs.
-        fed = {name: array for name, array in program.state.items() if name in needed}
-        fed |= {name: array for name, array in constants.items() if is_view(array)}
         names = [runnable.inputs[port.name] for port in inputs]
-        graph.input.extend(map(edit.value_info, names, inputs))
-        graph.input.extend(edit.value_info(n, edit.array_port(n, a)) for n, a in fed.items())
-        for name in (*outputs, *filled):
-            graph.output.add(name=name)
-        inline = {name: array for name, array in constants.items() if name not in fed}
-        data = b"".join(wire.pieces(model, inline))
-        del model, graph
-        try:
-            self.session = ort.InferenceSession(
-                data,
-                _session_options(options),
-                providers=list(options.providers or ["CPUExecutionProvider"]),
-                enable_fallback=0,
-            )
-        except Exception as error:
-            raise ArtifactError(
-                f"ONNX Runtime {ort.__version__} cannot load this artifact's graph: "
-                f"{_reason(error)}. If the files are not damaged, export the model again."
-            ) from error
-        self.session._model_bytes = None  # kept only for a change of providers
-
-        self._blobs = program.blobs if len(inline) < len(constants) else []
+        declared = dict(zip(names, inputs, strict=True))
+        data, fed = _serialized(program, runnable, declared, [*outputs, *filled])
+        self.session = _open(data, options, program.grains.get(method))
+        self._blobs = program.blobs if any(map(is_view, fed.values())) else []
         self._wrapper = self.session.io_binding()
         # The wrappers around these two cost several microseconds a call.
         self._binding = self._wrapper._iobinding
@@ -109,12 +123,18 @@ class Session:
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = 4
 
-        self._inputs = [(name, _staging(port)) for name, port in zip(names, inputs, strict=True)]
-        self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
         self._bound = fed, filled  # a bound address does not keep its array alive
-        for name, array in (*fed.items(), *self._inputs):
-            if array is not None:
-                self._bind(self._binding.bind_input, name, array)
+        for name, array in fed.items():
+            self._bind(self._binding.bind_input, name, array)
+        self._staged_inputs: list[tuple[int, Array]] = []
+        self._other_inputs: list[tuple[int, str]] = []
+        for position, (name, port) in enumerate(declared.items()):
+            if (staging := _staging(port)) is None:
+                self._other_inputs.append((position, name))
+            else:
+                self._staged_inputs.append((position, staging))
+                self._bind(self._binding.bind_input, name, staging)
+        self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
         for name, _, staging in self._outputs:  # first, so that their positions are known
             if staging is None:
                 self._binding.bind_output(name, self._cpu)
@@ -123,7 +143,7 @@ class Session:
         for name, array in filled.items():
             self._bind(self._binding.bind_output, name, array)
         self._all_staged = all(staging is not None for _, _, staging in self._outputs)
-        self._staged = [staging for _, _, staging in self._outputs if staging is not None]
+        self._staged_outputs = [staging for _, _, staging in self._outputs if staging is not None]
 
     def _bind(self, bind: Any, name: str, array: Array) -> None:
         bind(name, self._cpu, array.dtype, array.shape, address(array))
@@ -132,27 +152,17 @@ class Session:
         """New arrays of the outputs."""
         for blob in self._blobs:
             blob.check_unchanged()
-        for (name, staging), array in zip(self._inputs, inputs, strict=True):
-            if staging is None:
-                self._bind(self._binding.bind_input, name, array)
-            else:
-                staging[...] = array
-        if not self._all_staged:
-            return self._run_unstaged()
-        self._execute()
-        return [staging.copy() for staging in self._staged]
-
-    def _run_unstaged(self) -> list[Array]:
-        fresh = {}
-        for name, port, staging in self._outputs:
-            if staging is not None:
-                continue
-            if port is not None and (shape := _fixed_shape(port)) is not None:
-                fresh[name] = np.empty(shape, port.dtype)
-                self._bind(self._binding.bind_output, name, fresh[name])
-            else:  # or the runtime would use the last run's tensor, whatever its shape
-                self._binding.bind_output(name, self._cpu)
-        self._execute()
+        for position, staging in self._staged_inputs:
+            staging[...] = inputs[position]
+        for position, name in self._other_inputs:
+            self._bind(self._binding.bind_input, name, inputs[position])
+        fresh = None if self._all_staged else self._bind_outputs()
+        try:
+            self._run(self._binding, self._run_options)
+        except Exception as error:
+            raise _run_error(error) from error
+        if fresh is None:
+            return [*map(np.ndarray.copy, self._staged_outputs)]
         values = self._binding.get_outputs()
         results = []
         for position, (name, _, staging) in enumerate(self._outputs):
@@ -162,11 +172,18 @@ class Session:
                 results.append(np.array(values[position].numpy() if staging is None else staging))
         return results
 
-    def _execute(self) -> None:
-        try:
-            self._run(self._binding, self._run_options)
-        except Exception as error:
-            raise _run_error(error) from error
+    def _bind_outputs(self) -> dict[str, Array]:
+        """Bind the outputs that have no staging array, and return the new arrays that took."""
+        fresh = {}
+        for name, port, staging in self._outputs:
+            if staging is not None:
+                continue
+            if port is not None and (shape := _fixed_shape(port)) is not None:
+                fresh[name] = np.empty(shape, port.dtype)
+                self._bind(self._binding.bind_output, name, fresh[name])
+            else:  # or the runtime would use the last run's tensor, whatever its shape
+                self._binding.bind_output(name, self._cpu)
+        return fresh
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...] | None:

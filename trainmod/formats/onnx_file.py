@@ -15,6 +15,7 @@ from trainmod.arrays import Array
 from trainmod.errors import ArtifactError
 from trainmod.formats import manifest as manifests
 from trainmod.formats import onnx_edit as edit
+from trainmod.formats import onnx_grain
 from trainmod.formats import onnx_wire as wire
 from trainmod.formats.blob import Blob, copied, is_view, settled
 from trainmod.formats.manifest import Port
@@ -53,6 +54,8 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
     graph.input.extend(edit.value_info(fqn, port) for fqn, port in state.items())
     edit.declare_domains(model)
     model.metadata_props.add(key=wire.MANIFEST_KEY, value=manifests.encode(program.manifest))
+    for key, value in onnx_grain.metadata(program).items():
+        model.metadata_props.add(key=key, value=value)
     wire.write(Path(path), model, program.state | program.constants, seal=True)
 
 
@@ -73,7 +76,8 @@ def read(source: Path | bytes) -> LoadedProgram:
     constants = settled({n: a for n, a in tensors.items() if n not in state}, blobs)
     training, evaluation = _runnables(model, manifest, blob.name)
     mapped = blobs if any(map(is_view, constants.values())) else []
-    return LoadedProgram(manifest, training, evaluation, state, constants, mapped)
+    grains = onnx_grain.read(metadata)
+    return LoadedProgram(manifest, training, evaluation, state, constants, mapped, grains)
 
 
 def take_state(ports: Iterable[Port], tensors: Mapping[str, Array], file: str) -> dict[str, Array]:

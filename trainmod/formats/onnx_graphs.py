@@ -62,6 +62,8 @@ class LoadedProgram:
     constants: dict[str, Array]
     # The files that some of `constants` are views of.
     blobs: list[Blob]
+    # Method -> what `onnx_grain.measure` gave for it.
+    grains: dict[str, int] = field(default_factory=dict)
     # Only for what other tools wrote, whose declared output shapes may be wrong.
     foreign: bool = False
     eval_inputs: dict[str, tuple[Port, ...]] = field(default_factory=dict)

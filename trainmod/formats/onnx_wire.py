@@ -120,9 +120,9 @@ def check(blob: Blob) -> dict[str, str]:
         if field == _METADATA and b"trainmod." in blob.data[value : min(end, value + 32)]:
             manifest.check_size(end - value, blob.name)
             for entry in _parse(ModelProto, blob.data[start:end], blob).metadata_props:
-                metadata[entry.key] = entry.value
+                metadata[str(entry.key)] = str(entry.value)
     if metadata:
-        version = str(metadata.get(VERSION_KEY))
+        version = metadata.get(VERSION_KEY, "")
         known = version.isdecimal() and len(version) < 10
         manifest.check_version(int(version) if known else None, VERSION, blob.name)
         blob.verify()

@@ -15,8 +15,8 @@ from trainmod.arrays import Array, aligned_copy
 from trainmod.errors import ArtifactError
 from trainmod.formats import manifest as manifests
 from trainmod.formats import onnx_edit as edit
+from trainmod.formats import onnx_grain, ort_checkpoint, ort_foreign, ort_native, ort_optimizer
 from trainmod.formats import onnx_wire as wire
-from trainmod.formats import ort_checkpoint, ort_foreign, ort_native, ort_optimizer
 from trainmod.formats.blob import Blob, copied, is_view, settled
 from trainmod.formats.manifest import Manifest
 from trainmod.formats.onnx_file import take_state
@@ -62,6 +62,8 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
             models[_file(name, number)] = model
             model.metadata_props.add(key=wire.FOLDER_KEY, value=_tie(text, _file(name, number)))
     models[TRAINING].metadata_props.add(key=wire.MANIFEST_KEY, value=text)
+    for key, value in onnx_grain.metadata(program).items():
+        models[TRAINING].metadata_props.add(key=key, value=value)
     properties = {_FROZEN_HASH: program.manifest.frozen_hash}
     trained = ort_native.trained_names(program.manifest)
     _write(Path(path), models, _checkpoint(trained, program.state, frozen, properties))
@@ -225,7 +227,8 @@ def _own_program(
             methods[name] = method
     mapped = blobs if any(map(is_view, constants.values())) else []
     manifest = dataclasses.replace(manifest, methods=methods)
-    return LoadedProgram(manifest, training, evaluation, state, constants, mapped)
+    grains = onnx_grain.read(graphs[TRAINING].metadata)
+    return LoadedProgram(manifest, training, evaluation, state, constants, mapped, grains)
 
 
 def _restored(stored: Array, dtype: str, exact: object) -> Array:
