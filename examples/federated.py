@@ -87,6 +87,8 @@ def federate(path: Path, data: tuple[np.ndarray, ...], strategy: FedAvg, rounds:
             strategy=strategy,
             config=ServerConfig(rounds),
         )
+        for device in devices:
+            device.join()
     finally:
         for device in filter(lambda device: device.is_alive(), devices):
             device.terminate()

@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--label-column")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=positive, default=3)
+    parser.add_argument("--threads", type=positive, help="for the runtime (default: every core)")
     parser.add_argument("--output", type=Path, help="a folder for the trained inference model")
     parser.add_argument("--compare", action="store_true", help="run the same loop in PyTorch too")
     options = parser.parse_args()
@@ -149,7 +150,7 @@ def main() -> None:
 
     with temporary_artifact(options.backend) as path:
         export(model, path)
-        with trainmod.load(path) as module:
+        with trainmod.load(path, threads=options.threads) as module:
             took = timed(lambda: train(module, batches))
             logits = [module.predict("forward", batch[:2])["logits"] for batch in held_out]
             report(options.backend, logits, held_out, took)
@@ -157,6 +158,7 @@ def main() -> None:
                 module.export_inference(options.output / f"model{path.suffix or '.onnx'}")
 
     if options.compare:
+        torch.set_num_threads(options.threads or torch.get_num_threads())
         took = timed(lambda: train_in_pytorch(model, batches))
         with torch.no_grad():
             report("PyTorch", [model(*batch)[1] for batch in held_out], held_out, took)
