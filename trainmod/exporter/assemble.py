@@ -16,6 +16,7 @@ from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
 from trainmod.exporter.ir.program import Method, Program
 from trainmod.exporter.ir.value import FLOAT, Value, rewrite, walk
+from trainmod.exporter.size_of_one import holds_for_one
 from trainmod.exporter.weights import Weights, fingerprint
 from trainmod.formats.manifest import RANDOM_STATE, Manifest, MethodManifest, Port
 
@@ -121,6 +122,7 @@ def _describe(
         raise ExportError(
             f"inference_outputs is {list(inference)}, but must be distinct names from {eval_names}."
         )
+    everything = method.training_results + method.eval_outputs
     return MethodManifest(
         inputs=_ports(list(training.inputs), method.inputs),
         outputs=_ports(names, method.outputs),
@@ -129,7 +131,10 @@ def _describe(
         needs=dict(zip(eval_names, map(method.needs, method.eval_outputs), strict=True)),
         parameters=tuple(training.gradients),
         buffers=tuple(training.updates),
-        symbols=symbols.bounds(bounded),
+        symbols={
+            name: (least if holds_for_one(everything, name) else max(least, 2), greatest)
+            for name, (least, greatest) in symbols.bounds(bounded).items()
+        },
         conditions=symbols.conditions(),
         index_ranges=index_ranges(method.training_results, method.eval_outputs),
     )

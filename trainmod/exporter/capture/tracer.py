@@ -114,7 +114,7 @@ class Tracer(TorchDispatchMode):
         if name not in rules.RULES and func._can_decompose():
             return self._decompose(func, func.decompose, args, kwargs)
         try:
-            out = func(*args, **kwargs)
+            out = self._run_fake(func, args, kwargs)
         except reading.DATA_DEPENDENT as error:
             raise self._dynamic_output(func) from error
         tensors = [x for x in tree_leaves(out) if isinstance(x, Tensor)]
@@ -135,6 +135,16 @@ class Tracer(TorchDispatchMode):
             for x in tensors:
                 dtype = ops.FLOAT if x.is_complex() else numpy_dtype(x.dtype)
                 self.bind(x, Value("refused", (), self._symbols.shape(x.shape), dtype, why=message))
+        return out
+
+    def _run_fake(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+        if not func._schema.name.startswith("aten::convolution"):
+            return func(*args, **kwargs)
+        # Torch compares the sizes with thresholds to pick a kernel, which is nothing to the graph.
+        with self._symbols.environment.suppress_guards():
+            out = func(*args, **kwargs)
+        for size in out.shape[2:] if isinstance(out, Tensor) else ():
+            torch._check(size > 0)
         return out
 
     def _apply_rule(self, func: OpOverload, args: Sequence[Any], kwargs: Any, out: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Builders for the primitives. They infer shapes, take Python numbers, and skip what does nothing."""
+"""Builders for the primitives. They infer shapes, take Python numbers, and skip no-ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Max pooling and its gradient, on rows of channels. Of equal entries the first wins, as in PyTorch."""
+"""Max pooling and its gradient. Of equal entries the first wins, as in PyTorch."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ class Method:
         return self.outputs + self.gradients + self.updates
 
     def symbol_sources(self) -> dict[str, tuple[str, int]]:
-        """The input and axis that each symbol is read from: not the labels, if there is a choice."""
+        """The input and axis that each symbol is read from: not the labels, given a choice."""
         reads = Counter(
             value["name"] for y in self.eval_outputs for value in walk([y]) if value.op == "input"
         )
