@@ -61,7 +61,7 @@ class Graph:
         return trainmod.load(folder / "graph.pte")
 
     def check(self, results, folder, rtol=2e-5, atol=2e-5):
-        """`results`, a dict by name, are what the reference evaluator gives, on a second run too."""
+        """`results`, a dict by name, are what the reference evaluator gives, on a second run."""
         expected = evaluate(list(results.values()), self.feeds, self.sizes)
         with self.load(list(results.values()), folder) as module:
             module.execute_forward_backward("forward", self.feeds)

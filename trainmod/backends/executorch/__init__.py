@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,19 +41,34 @@ def load(source: Path | bytes, options: Options) -> TrainingModule:
     if ours.SAVED in named:
         manifest.check_version(int.from_bytes(named[ours.SAVED], "little"), ours.VERSION, name)
 
+    if options.data is not None and ours.SAVED in named:
+        # `save` moved the weights in. The call that loaded the old file must go on working.
+        options = dataclasses.replace(options, data=None)
+
     if ours.MANIFEST in named:
         manifest.check_size(len(named[ours.MANIFEST]), name)
         described = manifest.decode(bytes(named[ours.MANIFEST]), name)
         if ours.DATA_SEAL in named:
             data = _with_weights(container.read(data, name), source, options.data)
+        elif options.data is not None:
+            raise _needs_no_data(name)
         return NativeModule(data, name, described, options.threads, options.seed)
 
     pte = container.read(data, name)
     # Only the runtime can tell whether a delegate needs the .ptd, so it gets any that there is.
     delegated = any(plan["delegates"] for plan in pte.plans) and not sealed
-    if external.wants_data(pte) or (delegated and (options.data or _beside(source))):
+    if external.wants_data(pte) or (delegated and (options.data is not None or _beside(source))):
         data = _with_weights(pte, source, options.data)
+    elif options.data is not None:
+        raise _needs_no_data(name)
     return ForeignModule(data, name, pte, options.threads)
+
+
+def _needs_no_data(name: str) -> ArtifactError:
+    return ArtifactError(
+        f"{name} holds all of its weights, so it would read nothing from a .ptd. Leave data= out, "
+        "or pass the .pte that was exported with that file."
+    )
 
 
 def _contents(file: Path | bytes, unnamed: str) -> tuple[bytes, str]:
@@ -93,7 +109,8 @@ def _with_weights(pte: container.Pte, source: Path | bytes, given: Path | bytes 
         external.read(weights, name)
         checksum.verify(weights, name)
         raise ArtifactError(
-            f"{name} holds another program's weights. Pass the .ptd that was exported with the .pte."
+            f"{name} holds another program's weights. Pass the .ptd that came with the .pte."
         )
     external.move_in(pte, weights, name)
+    pte.named[ours.SAVED] = bytes([ours.VERSION])
     return b"".join(container.pieces(pte))

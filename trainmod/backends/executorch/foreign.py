@@ -120,6 +120,14 @@ class ForeignModule(TrainingModule):
         }
         joint = {key: step.joint for key, step in self._steps.items()}
         super().__init__(manifest, joint, buffers, seed=None)
+        # Two methods may each have their own tensor of one name, and a checkpoint needs both.
+        self._arrays = {}
+        for key, step in self._steps.items():
+            for fqn, (array, _) in step.state.items():
+                self._arrays[f"{key}/{fqn}" if fqn in self._arrays else fqn] = array
+            method = self._methods[key]
+            method.buffers = {fqn: step.state[fqn][0] for fqn in method.buffers}
+            method.updated = list(method.buffers.values())
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         return self._steps[method].run(inputs)

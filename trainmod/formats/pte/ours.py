@@ -21,7 +21,7 @@ MANIFEST = "__trainmod_manifest"
 DATA_SEAL = "__trainmod_data_seal"
 # JSON: for each method, for each instruction of its eval plan, a bit for each output it serves.
 SERVES = "__trainmod_serves"
-# Marks another tool's program that we saved, and so sealed, with the byte VERSION.
+# The byte VERSION, in a program that `save` sealed for another tool or merged with its .ptd.
 SAVED = "__trainmod_saved"
 VERSION = 1
 METADATA = (MANIFEST, DATA_SEAL, SERVES, SAVED)
