@@ -110,7 +110,7 @@ def test_an_index_that_only_the_run_can_catch_changes_nothing(write):
     unchecked = dataclasses.replace(program.manifest.methods["forward"], index_ranges=())
     program.manifest.methods["forward"] = unchecked
     module = trainmod.load(write(program))
-    with pytest.raises(InputError, match="out of range.*idx=10"):
+    with pytest.raises(InputError, match=r"out of range.*idx=10"):
         module.execute_forward_backward("forward", (np.full(5, 10), BATCH[1]))
     assert module.named_buffers()["steps"] == 0
     with pytest.raises(trainmod.StateError, match="failed"):

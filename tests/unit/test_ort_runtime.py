@@ -53,10 +53,12 @@ def test_a_build_that_does_not_import_is_explained(install):
 def test_training_imports_neither_torch_nor_onnx_and_leaves_both_importable():
     required("onnxruntime")
     script = (
-        "import sys, trainmod\n"
+        "import os, sys, trainmod\n"
+        "os.environ.pop('ORT_DISABLE_TELEMETRY', None)\n"
         "module = trainmod.load(sys.argv[1])\n"
         "module.execute_forward_backward('forward', ([1], [[0, 0, 0]]))\n"
         "assert not {'torch', 'onnx'} & set(sys.modules)\n"
+        "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"
         "import onnx\n"
         "assert onnx.ModelProto is trainmod.formats.onnx_proto.ModelProto\n"
     )

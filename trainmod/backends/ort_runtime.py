@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 from trainmod.errors import BackendUnavailableError
 
+_IMPORTING = threading.RLock()
+_TRAINING = "onnxruntime.training"
 # The distributions that unpack into the folder "onnxruntime".
 _BUILD = re.compile(
     r"(onnxruntime(?:_(?:training|cpu|gpu|rocm|directml|openvino|qnn|migraphx|silicon))*)"
@@ -65,19 +70,19 @@ def _builds(site: Path) -> dict[str, str]:
 
 def runtime() -> Any:
     """The `onnxruntime` package."""
-    # The training build imports torch, if it is there, through this subpackage. With None in its
-    # place that import fails at once, which the package takes calmly.
-    held_back = "onnxruntime.training"
-    hold = "onnxruntime" not in sys.modules and held_back not in sys.modules
-    if hold:
-        sys.modules[held_back] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("onnxruntime")
-    except Exception as error:
-        raise BackendUnavailableError(
-            f"ONNX Runtime is installed but does not import ({type(error).__name__}: {error}). "
-            "Uninstall every onnxruntime package, then install one of them again."
-        ) from error
-    finally:
-        if hold:
-            del sys.modules[held_back]
+    with _IMPORTING, contextlib.ExitStack() as undo:
+        if "onnxruntime" not in sys.modules:
+            # The training build imports torch, if it is there, through this subpackage. With None
+            # in its place that import fails at once, which the package takes calmly.
+            if _TRAINING not in sys.modules:
+                sys.modules[_TRAINING] = None  # type: ignore[assignment]
+                undo.callback(sys.modules.pop, _TRAINING)
+            # Newer builds report their use over the network, which training must not start.
+            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            return importlib.import_module("onnxruntime")
+        except Exception as error:
+            raise BackendUnavailableError(
+                f"ONNX Runtime is installed but does not import ({type(error).__name__}: {error}). "
+                "Uninstall every onnxruntime package, then install one of them again."
+            ) from error

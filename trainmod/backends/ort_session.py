@@ -152,8 +152,8 @@ class Session:
         """New arrays of the outputs."""
         for blob in self._blobs:
             blob.check_unchanged()
-        for position, staging in self._staged_inputs:
-            staging[...] = inputs[position]
+        for position, bound in self._staged_inputs:
+            bound[...] = inputs[position]
         for position, name in self._other_inputs:
             self._bind(self._binding.bind_input, name, inputs[position])
         fresh = None if self._all_staged else self._bind_outputs()

@@ -162,7 +162,7 @@ def read(source: Path | Mapping[str, Path | bytes]) -> Folder:
         evaluation = graphs.get(EVAL)
         program = ort_foreign.program(
             (training.model, training.file),
-            evaluation and (evaluation.model, evaluation.file),
+            (evaluation.model, evaluation.file) if evaluation else None,
             checkpoint,
             blobs,
         )
@@ -189,10 +189,10 @@ def _own_program(
     checkpoint: Checkpoint,
     blobs: list[Blob],
 ) -> LoadedProgram:
-    for name, graph in graphs.items():
-        if graph.metadata.get(wire.FOLDER_KEY) != _tie(text.encode(), name):
+    for name, given in graphs.items():
+        if given.metadata.get(wire.FOLDER_KEY) != _tie(text.encode(), name):
             raise ArtifactError(
-                f"{graph.file} is not the {name} of this export: it belongs to another model, or "
+                f"{given.file} is not the {name} of this export: it belongs to another model, or "
                 "has another role. Use the files of one export together."
             )
     file = blobs[0].name

@@ -41,7 +41,9 @@ def program(
     ranges = ort_guards.guard(graph, inputs, tensors)
     runnable = Runnable(model, _same(inputs), _same(outputs), gradients, updates)
 
-    evaluations, eval_inputs, eval_outputs = {}, (), ()
+    evaluations = {}
+    eval_inputs: tuple[Port, ...] = ()
+    eval_outputs: tuple[Port, ...] = ()
     if evaluation is not None:
         eval_model, eval_file = evaluation
         eval_graph = eval_model.graph
