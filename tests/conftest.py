@@ -8,6 +8,9 @@ import pytest
 import trainmod
 from tests.support import BACKENDS, ROOT
 
+# Tests import onnxruntime themselves, and its stock build would report usage over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -26,14 +26,19 @@ ENDINGS = {0: "saved", 3: "refused", -signal.SIGKILL: "killed", -signal.SIGXFSZ:
 
 
 def kill_before_call(number):
-    calls = itertools.count()
+    calls = []
 
     def watch(_frame, event, function):
-        if event != "c_call" or function.__name__ not in WRITING:
+        if event != "c_call" or (name := function.__name__) not in WRITING:
             return
-        on_files = function.__module__ in ("posix", "io", "_io")
-        if (on_files or hasattr(function.__self__, "fileno")) and next(calls) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
+        on_files = function.__module__ in {"posix", "io", "_io"} or hasattr(
+            function.__self__, "fileno"
+        )
+        # A run of writes counts once: `limit_files` is what kills within one.
+        if on_files and [*calls[-1:], name] != ["write", "write"]:
+            if len(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            calls.append(name)
 
     sys.setprofile(watch)
 
