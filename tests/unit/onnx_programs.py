@@ -34,7 +34,7 @@ def required(backend):
     return backend
 
 
-def build(rows=10, output="y", seed=0):
+def build(rows=10, output="y", seed=0, batch_size="n"):
     random = np.random.default_rng(seed)
     state = {
         "fc.weight": random.normal(size=(WIDTH, OUT)).astype(np.float32),
@@ -50,8 +50,8 @@ def build(rows=10, output="y", seed=0):
         "first_axis": np.array([0]),
     }
     counter = itertools.count()
-    inputs = (Port("ids", ("n",), "int64"), Port("target", ("n", OUT), "float32"))
-    outputs = (Port("loss", (), "float32"), Port(output, ("n", OUT), "float32"))
+    inputs = (Port("ids", (batch_size,), "int64"), Port("target", (batch_size, OUT), "float32"))
+    outputs = (Port("loss", (), "float32"), Port(output, (batch_size, OUT), "float32"))
     manifests, graphs = {}, {}
     for name, (parameters, buffers) in METHODS.items():
         manifests[name] = MethodManifest(

@@ -267,3 +267,22 @@ def test_one_file_of_a_folder_says_to_pass_the_folder(tmp_path):
     ort_folder.write(programs.build(), tmp_path / "model")
     with pytest.raises(ArtifactError, match="Pass their folder"):
         onnx_file.read(tmp_path / "model" / "training_model.onnx")
+
+
+def test_a_folder_needs_every_method_unless_it_came_from_separate_files(tmp_path):
+    programs.required("onnxruntime-training")
+    folder = tmp_path / "model"
+    ort_folder.write(programs.build(), folder)
+    (folder / "training_model.method-1.onnx").unlink()
+    with pytest.raises(ArtifactError, match="method-1"):
+        trainmod.load(folder)
+    files = {"checkpoint": folder / "checkpoint", "training_model": folder / "training_model.onnx"}
+    trainmod.load(trainmod.OrtArtifacts(**files)).save(folder)
+    assert trainmod.load(folder).method_names == ("forward",)
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(5, 1), (500_000, 2), ("n", 2)])
+def test_only_a_graph_of_small_operators_gives_up_its_threads(write, rows, threads):
+    module = trainmod.load(write(programs.build(batch_size=rows)), threads=2)
+    session, _ = module._prepare_step("forward")
+    assert session.session.get_session_options().intra_op_num_threads == threads

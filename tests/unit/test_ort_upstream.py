@@ -292,3 +292,20 @@ def test_seizureguard_trains_and_gives_its_logits(api, shared, tmp_path):
     onnx.checker.check_model(path)
     logits = runtime().InferenceSession(path).run(None, {"input": x[:2]})
     assert_allclose(logits, module.predict("forward", (x[:2],), outputs=["output"]), rtol=1e-4)
+
+
+def test_the_seed_drives_a_foreign_graphs_dropout(foreign, tmp_path):
+    def drop(model):
+        graph = model.graph
+        graph.initializer.append(numpy_helper.from_array(np.array(0.5, np.float32), "ratio"))
+        graph.initializer.append(numpy_helper.from_array(np.array(True), "dropping"))
+        next(node for node in graph.node if "word" in node.output).output[0] = "whole"
+        graph.node.append(helper.make_node("Dropout", ["whole", "ratio", "dropping"], ["word"]))
+
+    def losses(seed):
+        module = trainmod.load(folder, seed=seed)
+        return [module.execute_forward_backward("forward", foreign_batch())[0] for _ in range(2)]
+
+    folder = edited(foreign, tmp_path, drop)
+    assert losses(1) == losses(1)
+    assert len({float(loss) for loss in losses(1) + losses(2)}) == 4

@@ -128,6 +128,7 @@ class OrtModule(TrainingModule):
             )
 
     def _frozen(self) -> FrozenWeights:
+        self._check_open()
         if self._program.foreign and not self._frozen_hash:
             import hashlib  # it brings in OpenSSL, which training does not need
 

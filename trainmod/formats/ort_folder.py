@@ -33,6 +33,7 @@ OPTIMIZER = "optimizer_model.onnx"
 # Names in the checkpoint's properties, which upstream tools keep when they rewrite it.
 _FROZEN_HASH = "trainmod.frozen_hash"
 _EXACT = "trainmod.exact/"
+_FIRST_METHOD_ONLY = "trainmod.first_method_only"
 
 
 @dataclass(frozen=True)
@@ -82,20 +83,15 @@ def rewrite(folder: Folder, path: Path, optimizer: OptimizerRecord | None) -> No
     """Make the folder `path` from one that `read` gave, with the values that its state has now."""
     program = folder.program
     models = {name: ModelProto.FromString(data) for name, data in folder.models.items()}
-    checkpoint = _checkpoint(folder.trained, program.state, program.constants, folder.properties)
+    state, frozen = program.state, program.constants
+    if program.foreign:  # its buffers already have the types that its graphs declare
+        frozen = frozen | {fqn: array for fqn, array in state.items() if fqn not in folder.trained}
+        state = {fqn: state[fqn] for fqn in folder.trained}
+    checkpoint = _checkpoint(folder.trained, state, frozen, folder.properties)
     if optimizer is not None:
         models[OPTIMIZER] = ort_optimizer.build(optimizer)
-        moments = {}
-        if optimizer.kind == "adamw":
-            given = {"momentum0": optimizer.first_moments, "momentum1": optimizer.second_moments}
-            for kind, table in given.items():
-                moments[kind] = {
-                    fqn: table[fqn] if fqn in table else np.zeros(weight.shape, weight.dtype)
-                    for fqn, weight in checkpoint.trained.items()
-                }
-        lr = 1e-3 if optimizer.lr is None else optimizer.lr
-        state = OptimizerState(optimizer.step, lr, moments)
-        checkpoint = dataclasses.replace(checkpoint, optimizer=state)
+        stored = ort_optimizer.state(optimizer, checkpoint.trained)
+        checkpoint = dataclasses.replace(checkpoint, optimizer=stored)
     _write(path, models, checkpoint)
 
 
@@ -152,10 +148,11 @@ def read(source: Path | Mapping[str, Path | bytes]) -> Folder:
     if wire.MANIFEST_KEY in training.metadata and wire.FOLDER_KEY in training.metadata:
         text = training.metadata[wire.MANIFEST_KEY]
         manifest = manifests.decode(text, training.file)
-        # Other methods may be absent: separate files have a place for the first one only.
+        if not isinstance(source, Path) and len(manifest.methods) > 1:
+            checkpoint.properties[_FIRST_METHOD_ONLY] = 1  # which a save then passes on
         for number in range(1, len(manifest.methods)):
-            if has(_file(TRAINING, number)):
-                names = filter(has, (_file(TRAINING, number), _file(EVAL, number)))
+            if has(_file(TRAINING, number)) or _FIRST_METHOD_ONLY not in checkpoint.properties:
+                names = [_file(TRAINING, number), *filter(has, [_file(EVAL, number)])]
                 graphs |= {name: open_model(name) for name in names}
         program = _own_program(manifest, text, graphs, checkpoint, blobs)
     else:

@@ -39,6 +39,8 @@ def guard(
         info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim]
         for info in (*graph.value_info, *graph.output)
     }
+    tables = {tensor.name: tensor.dims[0] for tensor in graph.initializer if len(tensor.dims) > 1}
+    tables |= {name: len(weight) for name, weight in weights.items() if weight.ndim}
     builder = _Builder(graph)
     ranges = []
     for node in graph.node:
@@ -50,8 +52,8 @@ def guard(
                 ranges.append(IndexRange(plain[second], classes, ignored, whole=True))
             # A declared shape can be wrong, and a wrong label is fatal, so the guard stays.
             node.input[1] = builder.labels(node, ignored)
-        elif _is_embedding(node, weights) and second in from_data:
-            rows = len(weights[first])
+        elif _takes_rows(node) and first in tables and second in from_data:
+            rows = tables[first]
             if second in plain:
                 ranges.append(IndexRange(plain[second], rows, None, whole=True))
             else:
@@ -68,10 +70,8 @@ def guard(
     return ranges
 
 
-def _is_embedding(node: NodeProto, weights: Mapping[str, Array]) -> bool:
-    if node.op_type != "Gather" or len(node.input) != 2 or node.input[0] not in weights:
-        return False
-    return weights[node.input[0]].ndim > 0 and edit.attribute(node, "axis", 0) == 0
+def _takes_rows(node: NodeProto) -> bool:
+    return node.op_type == "Gather" and edit.attribute(node, "axis", 0) == 0
 
 
 class _Builder:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.errors import ArtifactError
 from trainmod.formats import onnx_edit as edit
 from trainmod.formats.manifest import Port
@@ -56,6 +58,20 @@ def build(record: OptimizerRecord) -> ModelProto:
     graph.output.append(edit.value_info("updated", Port("updated", flag_shape, "bool")))
     edit.declare_domains(model)
     return model
+
+
+def state(record: OptimizerRecord, weights: Mapping[str, Array]) -> OptimizerState:
+    """What a checkpoint holds of `record`. Upstream wants moments for every trained weight."""
+    given = {"momentum0": record.first_moments, "momentum1": record.second_moments}
+    moments = {
+        kind: {
+            fqn: table[fqn] if fqn in table else np.zeros(weight.shape, weight.dtype)
+            for fqn, weight in weights.items()
+        }
+        for kind, table in given.items()
+        if record.kind == "adamw"
+    }
+    return OptimizerState(record.step, 1e-3 if record.lr is None else record.lr, moments)
 
 
 def describe(model: ModelProto, state: OptimizerState | None, file: str) -> OptimizerRecord:
