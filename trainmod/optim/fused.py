@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainmod.cores import usable_cores
 from trainmod.errors import InputError
 from trainmod.optim import checks, portable
 from trainmod.optim.portable import Coefficients, Floats, Row
@@ -25,9 +26,8 @@ _MOST_THREADS = 8
 
 
 def threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores or 1, int(asked) if asked.isdecimal() else _MOST_THREADS))
+    return max(1, min(usable_cores(), int(asked) if asked.isdecimal() else _MOST_THREADS))
 
 
 class FusedUpdate:
