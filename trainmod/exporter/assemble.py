@@ -16,7 +16,7 @@ from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
 from trainmod.exporter.ir.program import Method, Program
 from trainmod.exporter.ir.value import FLOAT, Value, rewrite, walk
-from trainmod.exporter.size_of_one import holds_for_one
+from trainmod.exporter.size_conditions import size_conditions
 from trainmod.exporter.weights import Weights, fingerprint
 from trainmod.formats.manifest import RANDOM_STATE, Manifest, MethodManifest, Port
 
@@ -79,7 +79,7 @@ def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> list[Valu
     for name in updated & traced.values_read.keys():
         raise ExportError(
             f"data-dependent control flow cannot be exported: the code {traced.values_read[name]} "
-            f"reads the value of buffer {name!r}, which changes from step to step. Keep it a tensor."
+            f"reads the value of buffer {name!r}, which changes at each step. Keep it a tensor."
         )
 
     def rule(value: Value, _: Value) -> Value | None:
@@ -122,7 +122,9 @@ def _describe(
         raise ExportError(
             f"inference_outputs is {list(inference)}, but must be distinct names from {eval_names}."
         )
+    bounds = symbols.bounds(bounded)
     everything = method.training_results + method.eval_outputs
+    conditions = [*symbols.conditions(), *size_conditions(everything, bounds)]
     return MethodManifest(
         inputs=_ports(list(training.inputs), method.inputs),
         outputs=_ports(names, method.outputs),
@@ -131,11 +133,8 @@ def _describe(
         needs=dict(zip(eval_names, map(method.needs, method.eval_outputs), strict=True)),
         parameters=tuple(training.gradients),
         buffers=tuple(training.updates),
-        symbols={
-            name: (least if holds_for_one(everything, name) else max(least, 2), greatest)
-            for name, (least, greatest) in symbols.bounds(bounded).items()
-        },
-        conditions=symbols.conditions(),
+        symbols=bounds,
+        conditions=tuple(dict.fromkeys(conditions)),
         index_ranges=index_ranges(method.training_results, method.eval_outputs),
     )
 

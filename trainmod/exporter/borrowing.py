@@ -16,7 +16,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module, tensors: Mapping[str, Tensor], *, evaluate: bool) -> Iterator[None]:
-    """Put `tensors` in place of the model's own. Whatever forward sets on a module is undone too."""
+    """Put `tensors` in place of the model's own. What forward sets on a module is undone too."""
     replacements = {id(tensor): tensors[name] for name, tensor in named_tensors(model).items()}
     saved: list[tuple[Any, Any]] = []
     for module in model.modules():

@@ -33,7 +33,7 @@ class Answer:
 
 
 class _Matched(TorchDispatchMode):
-    """Draw the artifact's random numbers, and keep `x.float()` from leaving the chosen precision."""
+    """Draw the artifact's random numbers, and keep `x.float()` in the chosen precision."""
 
     def __init__(self, floats: torch.dtype, random_state: Array | None) -> None:
         super().__init__()
@@ -96,6 +96,6 @@ def run_eagerly(
             after = named_tensors(call.model)
     return Answer(
         [x.detach().numpy() for x in outputs],
-        {name: x.to_dense().numpy() for name, x in zip(trained, gradients, strict=True)},
+        {name: x.to_dense().numpy(force=True) for name, x in zip(trained, gradients, strict=True)},
         {name: x.detach().numpy() for name, x in after.items() if name in state},
     )

@@ -40,9 +40,32 @@ def verify(path: Path, backend: str, calls: Mapping[str, Call], manifest: Manife
         for name, call in calls.items():
             described = manifest.methods[name]
             _verify(module, name, call, described, list(call.examples.values()))
-            shorter = _shortened(call, described)
-            if shorter is not None:
-                _verify(module, name, call, described, shorter)
+            _verify_other_sizes(module, name, call, described)
+
+
+def _verify_other_sizes(
+    module: TrainingModule, method: str, call: Call, described: MethodManifest
+) -> None:
+    pairs = zip(described.inputs, call.examples.values(), strict=True)
+    extents = {e: n for port, x in pairs for e, n in zip(port.shape, x.shape, strict=True)}
+    given = {name: extents[name] for name in described.symbols}
+    least = {name: bounds[0] for name, bounds in described.symbols.items()}
+    shorter = {name: min(max(size - 1, least[name], 2), size) for name, size in given.items()}
+    if shorter != given and (inputs := _cut(module, call, described, shorter)):
+        _verify(module, method, call, described, inputs)
+    # Torch traces `if length > 1` as true without recording that it asked.
+    for name in (name for name in given if least[name] == 1 < given[name]):
+        if not (inputs := _cut(module, call, described, given | {name: 1})):
+            continue
+        state = {fqn: array.copy() for fqn, array in module._state().items()}
+        ours = module.execute_forward_backward(method, [to_array(x) for x in inputs])[0]
+        theirs = run_eagerly(call, inputs, state, torch.float32, evaluate=False).outputs[0]
+        if not np.allclose(ours, theirs, rtol=_FAR_OFF, atol=1e-4):
+            raise ExportError(
+                f"method {method!r} takes another path through the model's code when the dynamic "
+                f"dimension {name!r} is 1: the loss is {theirs} in PyTorch and {ours} exported. "
+                f"Remove that branch, or declare Dim({name!r}, min=2)."
+            )
 
 
 def _verify(
@@ -64,9 +87,9 @@ def _verify(
     worst = sorted(misses, key=lambda miss: not miss.is_far_off)
     more = f"; and {len(worst) - 3} more" if len(worst) > 3 else ""
     raise ExportError(
-        f"the exported method {method!r} does not match PyTorch on the {module.backend} backend, so "
-        f"nothing was written: {'; '.join(miss.message for miss in worst[:3])}{more}. Look for code "
-        "that does something else when it is traced or called again, or report it as a bug."
+        f"method {method!r} does not match PyTorch on the {module.backend} backend, so "
+        f"nothing was written: {'; '.join(miss.message for miss in worst[:3])}{more}. Look for "
+        "code that does something else when it is traced or called again, or report it as a bug."
     )
 
 
@@ -159,18 +182,16 @@ def _misses(
         yield Miss(message, not excess <= _FAR_OFF * np.linalg.norm(exact))
 
 
-def _shortened(call: Call, described: MethodManifest) -> list[Tensor] | None:
-    """The example cut down along its dynamic dimensions, if that is a batch the model takes."""
-    pairs = list(zip(described.inputs, call.examples.values(), strict=True))
-    given = {e: n for port, x in pairs for e, n in zip(port.shape, x.shape, strict=True)}
-    sizes = {name: max(given[name] - 1, least) for name, (least, _) in described.symbols.items()}
-    if all(given[name] == size for name, size in sizes.items()):
-        return None
+def _cut(
+    module: TrainingModule, call: Call, described: MethodManifest, sizes: Mapping[str, int]
+) -> list[Tensor]:
+    """The example cut down to these sizes; nothing if that is not a batch the model takes."""
     if not all(resolve(condition, sizes) for condition in described.conditions):
-        return None
+        return []
+    pairs = zip(described.inputs, call.examples.values(), strict=True)
     inputs = [x[tuple(slice(resolve(extent, sizes)) for extent in port.shape)] for port, x in pairs]
     try:
-        loss = run_eagerly(call, inputs, {}, torch.float32, evaluate=True).outputs[0]
+        loss = run_eagerly(call, inputs, module._state(), torch.float32, evaluate=False).outputs[0]
     except Exception:
-        return None
-    return inputs if min(sizes.values()) > 1 and np.isfinite(loss).all() else None
+        return []
+    return inputs if np.isfinite(loss).all() else []

@@ -35,6 +35,10 @@ class Location:
         return f"{text}, at {self.file}:{self.line}" + (f" (`{code}`)" if code else "")
 
 
+def is_users(file: str) -> bool:
+    return file in ("<string>", "<stdin>") or not file.startswith(_NOT_THE_USERS)
+
+
 def frames_from(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
     while frame is not None:
         yield frame, frame.f_lineno
@@ -46,10 +50,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) ->
     submodule, file, line = None, None, 0
     for frame, number in frames:
         code = frame.f_code
-        is_users = code.co_filename in ("<string>", "<stdin>") or not code.co_filename.startswith(
-            _NOT_THE_USERS
-        )
-        if file is None and is_users:
+        if file is None and is_users(code.co_filename):
             file, line = code.co_filename, number
         if submodule is None and code.co_name == "_call_impl":
             submodule = names.get(id(frame.f_locals.get("self")))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from trainmod.errors import ExportError
-from trainmod.exporter.capture.location import Location
+from trainmod.exporter.capture.location import Location, frames_from
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.evaluate import evaluate
 from trainmod.exporter.ir.value import Value, walk
@@ -39,16 +42,38 @@ def data_dependent(location: Location) -> ExportError:
 def read(name: str, args: Sequence[Any], location: Location, seen: dict[str, Location]) -> Any:
     """The answer of one of READERS. The named constants that it rests on are added to `seen`."""
     values = [x for x in args if isinstance(x, Value)]
-    if _is_draw_below_zero(values[0]):
+    if _is_draw_below_zero(values[0]) or _is_check_of_variances():
         return False
-    for value in walk(values):
+    if not _are_fixed(values, location, seen):
+        raise data_dependent(location)
+    return READERS[name](*evaluate(values), *args[len(values) :])
+
+
+def contents(value: Value, location: Location, seen: dict[str, Location]) -> torch.Tensor | None:
+    """`value` as a real tensor, unless it changes from step to step."""
+    if not _are_fixed([value], location, seen):
+        return None
+    with _disable_current_modes():
+        return torch.tensor(evaluate([value])[0].copy())
+
+
+def _are_fixed(values: Sequence[Value], location: Location, seen: dict[str, Location]) -> bool:
+    sources = walk(values)
+    for value in sources:
         if value.op == "refused":
             raise ExportError(value["why"])
-        if value.op in ("input", "state", "size") or not dims.is_static(*value.shape):
-            raise data_dependent(location)
+        if value.op in ("input", "state", "size", "uniform") or not dims.is_static(*value.shape):
+            return False
+    for value in sources:
         if value.op == "constant" and value["name"] is not None:
             seen.setdefault(value["name"], location)
-    return READERS[name](*evaluate(values), *args[len(values) :])
+    return True
+
+
+def _is_check_of_variances() -> bool:
+    """`gaussian_nll_loss` reads a value only to reject a negative variance, which it then clamps."""
+    code = torch.nn.functional.gaussian_nll_loss.__code__
+    return any(frame.f_code is code for frame, _ in frames_from(sys._getframe()))
 
 
 def _is_draw_below_zero(value: Value) -> bool:

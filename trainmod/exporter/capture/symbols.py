@@ -13,6 +13,7 @@ from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _St
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from trainmod.errors import ExportError
+from trainmod.exporter.capture.location import is_users
 from trainmod.exporter.ir import dims
 from trainmod.extents import Extent
 
@@ -31,7 +32,7 @@ class Symbols:
         self.example_sizes: dict[str, int] = {}
 
     def declare(self, inputs: Mapping[str, tuple[Sequence[int], Any]]) -> dict[str, list[Any]]:
-        """Each input's shape for tracing, given its example's shape and its dynamic_shapes entry."""
+        """Each input's shape for tracing, from its example's shape and dynamic_shapes entry."""
         axes = {
             (name, axis): spec
             for name, (shape, entry) in inputs.items()
@@ -145,7 +146,8 @@ class Symbols:
         found: dict[Extent, None] = {}
         for guard in self.environment.guards:
             condition = self.environment.replace(guard.expr).xreplace(self._ours)
-            if not condition.free_symbols or _only_excludes_one(condition):
+            is_torchs = not is_users(getattr(guard.sloc.framework_loc, "filename", "<"))
+            if not condition.free_symbols or (is_torchs and _only_skips_a_shortcut(condition)):
                 continue
             try:
                 found[dims.to_extent(condition)] = None
@@ -157,11 +159,15 @@ class Symbols:
         return tuple(found)
 
 
-def _only_excludes_one(condition: Any) -> bool:
-    """Torch asks whether a size is 1 to choose strides and broadcasts. The graph holds either way."""
+def _only_skips_a_shortcut(condition: Any) -> bool:
+    """Torch looks for sizes that are 1, or equal, to choose strides. The general graph holds too."""
     if isinstance(condition, sympy.Ne):
-        return 1 in condition.args
-    return isinstance(condition, sympy.Or) and any(map(_only_excludes_one, condition.args))
+        return True
+    if isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan):
+        return bool(condition.lts == 1)
+    if isinstance(condition, sympy.LessThan | sympy.GreaterThan):
+        return bool(condition.lts == 2)
+    return isinstance(condition, sympy.Or) and any(map(_only_skips_a_shortcut, condition.args))
 
 
 def _by_axis(name: str, rank: int, entry: Any) -> dict[int, Any]:

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainmod.errors import ExportError
 from trainmod.exporter import randomness, rules
-from trainmod.exporter.capture import reading
+from trainmod.exporter.capture import reading, selections
 from trainmod.exporter.capture.aliases import Cell, strided_view
 from trainmod.exporter.capture.location import Location, frames_from, locate
 from trainmod.exporter.capture.symbols import Symbols
@@ -98,11 +98,18 @@ class Tracer(TorchDispatchMode):
         if (draw := randomness.DRAWS.get(func)) is not None:
             with self:
                 return draw(self._uniform, *args, **kwargs)
-        if func._schema.is_mutable and name not in rules.RULES:
+        if (fixed := selections.resolve(func, args, kwargs, self._contents)) is not None:
+            with self:
+                return fixed()
+        has_out = any(argument.is_out for argument in func._schema.arguments)
+        if func._schema.is_mutable and (has_out or name not in rules.RULES):
             return self._write(func, args, kwargs)
         if func.is_view and name not in rules.RULES and func._can_decompose():
             return self._decompose(func, func.decompose, args, kwargs)
         return self._compute(func, args, kwargs)
+
+    def _contents(self, tensor: Tensor) -> Tensor | None:
+        return reading.contents(self.read(tensor), self.location(), self.values_read)
 
     def _uniform(self, shape: Sequence[Any], coarse: bool) -> Tensor:
         tensor = torch.empty(shape, dtype=torch.float32)
@@ -211,7 +218,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _adopt(self, func: OpOverload, out: Any, decomposed: Any) -> None:
-        """Keep `out`, whose strides are the ones that later views expect, with the other's value."""
+        """Keep `out`, whose strides later views expect, with the other's value."""
         for tensor, source in zip(tree_leaves(out), tree_leaves(decomposed), strict=True):
             if tensor is None or source is None:
                 continue

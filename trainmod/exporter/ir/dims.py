@@ -82,6 +82,10 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     return dim(exact if exact.is_integer else functions.FloorDiv(a, b))
 
 
+def divides(n: int, size: Dim) -> bool:
+    return bool(size % n == 0)
+
+
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return floor_div(a + b - 1, b)
 

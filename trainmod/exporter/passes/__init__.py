@@ -14,10 +14,12 @@ from trainmod.exporter.passes.image_operators import (
     prefer_channels_last,
 )
 from trainmod.exporter.passes.layout import sink_transposes
+from trainmod.exporter.passes.long_sums import stage_long_sums
 from trainmod.exporter.passes.pool_first import pool_first
 from trainmod.exporter.passes.random_draws import expand_draws
 from trainmod.exporter.passes.row_sums import expand_row_sums
 from trainmod.exporter.passes.simplify import simplify
+from trainmod.exporter.passes.small_factors import group_small_factors
 
 Graph = list[Value]
 Pass = Callable[[Graph], Graph]
@@ -53,4 +55,6 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         sink_transposes,
         simplify,
         expand_gates,
+        group_small_factors,
+        stage_long_sums,
     )

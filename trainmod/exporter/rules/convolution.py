@@ -20,7 +20,7 @@ def windows_of(image: dims.Shape, places: dims.Shape, *options: Sequence[Any]) -
 def as_image_operator(
     op: str, inputs: list[Value], windows: Windows, channels: int, **attrs: Any
 ) -> Value:
-    """The `conv` or `max_pool` primitive, which a pass expands again unless a runtime can use it."""
+    """The `conv` or `max_pool` primitive, which a pass expands unless a runtime can use it."""
     lift = 2 - len(windows.image)
     after = tuple(max(size, 0) for size in windows.overhang())
     inputs = [ops.reshape(x, (*x.shape[:2], *(1,) * lift, *x.shape[2:])) for x in inputs]

@@ -1,0 +1,67 @@
+"""Short formulas for operators whose own backward is opaque, slow or reads values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainmod.exporter.rules.scans import scan
+
+aten = torch.ops.aten
+
+
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    half = (b @ weight.flatten(0, 1).t()).unflatten(-1, weight.shape[:2])
+    result: Tensor = (half * a.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    return scan(lambda a, b: (a[0] * b[0],), (x,), dim)[0]
+
+
+def _distance(difference: Tensor, p: float) -> Tensor:
+    if p == 0 or difference.shape[-1] == 0:
+        return ((difference != 0) + difference * 0).sum(-1)
+    if p != math.inf:
+        norm: Tensor = torch.linalg.vector_norm(difference, p, -1)
+        return norm
+    # Unlike a norm, a distance gives each of several equal maxima the whole gradient.
+    size = difference.abs()
+    top = size.detach().amax(-1, keepdim=True)
+    return top[..., 0] + ((size - size.detach()) * (size == top)).sum(-1)
+
+
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return _distance(a.unsqueeze(-2) - b.unsqueeze(-3), p)
+
+
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return _distance(x.index_select(0, first) - x.index_select(0, second), p)
+
+
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    size, trailing = (x.shape[dim], x.ndim - 1 - dim % x.ndim) if x.ndim else (1, 0)
+    chosen = torch.zeros(size).index_put((index.reshape(-1),), torch.ones(())) > 0
+    return x.masked_fill(chosen.view((size,) + (1,) * trailing if x.ndim else ()), value)
+
+
+def weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, axis))
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    aten._weight_norm.default: weight_norm,
+    aten.bilinear.default: bilinear,
+    aten.cumprod.default: cumprod,
+    aten._cdist_forward.default: cdist,
+    aten._pdist_forward.default: pdist,
+    aten.index_fill.int_Scalar: index_fill,
+    aten.index_fill.int_Tensor: index_fill,
+}

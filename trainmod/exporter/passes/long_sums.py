@@ -1,0 +1,34 @@
+"""Add up many numbers in stages. The runtimes keep one running float32 total, which drifts."""
+
+from __future__ import annotations
+
+import math
+
+from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir.value import FLOAT, Value, rewrite
+
+_LONGEST_RUN = 8192
+
+
+def stage_long_sums(roots: list[Value]) -> list[Value]:
+    def rule(new: Value, _: Value) -> Value | None:
+        if new.op not in ("sum", "mean") or new.dtype != FLOAT:
+            return None
+        return ops.reshape(_staged(new.op, new.inputs[0], new["axes"]), new.shape)
+
+    return rewrite(roots, rule)
+
+
+def _staged(op: str, x: Value, axes: tuple[int, ...]) -> Value:
+    lengths = [dims.example_of(x.shape[axis]) for axis in axes]
+    if math.prod(lengths) <= _LONGEST_RUN:
+        return ops.reduce(op, x, axes)
+    if len(axes) > 1:
+        outer = max(n for n in range(1, len(axes)) if n == 1 or math.prod(lengths[n:]) >= 64)
+        return _staged(op, _staged(op, x, axes[outer:]), axes[:outer])
+    axis, size = axes[0], x.shape[axes[0]]
+    divisors = (n for n in range(math.isqrt(lengths[0]), 1, -1) if dims.divides(n, size))
+    if (blocks := next(divisors, None)) is None:
+        return ops.reduce(op, x, axes)
+    split = (*x.shape[:axis], blocks, dims.floor_div(size, blocks), *x.shape[axis + 1 :])
+    return ops.reduce(op, ops.reduce(op, ops.reshape(x, split), [axis + 1]), [axis])

@@ -1,0 +1,35 @@
+"""What a graph needs of its dynamic sizes for every slice and shape in it to exist.
+
+Torch traces as if no size were 1, so its own guards let `x[:, 1]` pass unremarked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainmod.exporter.ir import dims
+from trainmod.exporter.ir.value import Value, walk
+from trainmod.extents import Extent
+
+
+def size_conditions(roots: Sequence[Value], bounds: dims.Bounds) -> list[Extent]:
+    margins: list[dims.Dim] = []
+    for value in walk(roots):
+        margins += value.shape
+        if value.op == "slice":
+            axis, start = value["axis"], value["start"]
+            end = start + (value.shape[axis] - 1) * value["step"] + 1
+            margins += (start, value.inputs[0].shape[axis] - end)
+        elif value.op == "pad":
+            margins += (size for pair in value["pads"] for size in pair)
+        elif value.op == "topk":
+            margins.append(value.inputs[0].shape[-1] - value.shape[-1])
+    conditions: list[Extent] = []
+    for margin in dict.fromkeys(dims.shape_of(margins)):
+        if dims.is_static(margin):
+            continue
+        shortfall = dims.upper_bound(-margin, bounds)
+        if shortfall is None or shortfall > 0:
+            constant, rest = margin.as_coeff_Add()
+            conditions.append(("<=", -int(constant), dims.to_extent(rest)))
+    return conditions
