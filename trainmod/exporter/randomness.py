@@ -102,6 +102,44 @@ def _randint(source: Source, *args: Any, dtype: Any = None, **_: Any) -> Tensor:
     return _integers(source, shape, low, high).to(dtype or torch.int64)
 
 
+def _rrelu(
+    source: Source,
+    x: Tensor,
+    noise: Tensor,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    *_: Any,
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2)
+    return x * noise.copy_(torch.where(x <= 0, _uniform(source, x.shape, low, high), 1.0))
+
+
+def _multinomial(source: Source, weights: Tensor, count: int, again: bool = False, **_: Any) -> Any:
+    if not again:
+        return (weights / _exponential(source, weights.shape)).topk(count).indices
+    edges = weights.cumsum(-1)
+    draws = source((*weights.shape[:-1], count), False) * edges[..., -1:]
+    return torch.searchsorted(edges, draws, right=True).clamp_max(weights.shape[-1] - 1)
+
+
+def _log_normal(source: Source, shape: Any, mean: float = 1.0, std: float = 2.0) -> Tensor:
+    return _normal(source, shape, mean, std).exp()
+
+
+def _cauchy(source: Source, shape: Any, median: float = 0.0, scale: float = 1.0) -> Tensor:
+    return _uniform(source, shape, -math.pi / 2, math.pi / 2).tan() * scale + median
+
+
+def _geometric(source: Source, shape: Any, p: float) -> Tensor:
+    return _exponential(source, shape, -math.log1p(-p)).floor() + 1
+
+
+def _randint_like(source: Source, x: Tensor, *bounds: int, dtype: Any = None, **_: Any) -> Tensor:
+    return _randint(source, *bounds, x.shape, dtype=dtype or x.dtype)
+
+
 DRAWS: dict[Any, Callable[..., Any]] = {
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _flip,
@@ -120,5 +158,16 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.normal.Tensor_Tensor: _normal_around,
     aten.randint.default: _randint,
     aten.randint.low: _randint,
+    aten.normal.float_float: lambda source, mean, std, shape, **_: _normal(
+        source, shape, mean, std
+    ),
+    aten.log_normal_.default: _in_place(_log_normal),
+    aten.cauchy_.default: _in_place(_cauchy),
+    aten.geometric_.default: _in_place(_geometric),
+    aten.randint_like.default: _randint_like,
+    aten.randint_like.low_dtype: _randint_like,
+    aten.multinomial.default: _multinomial,
+    aten.rrelu_with_noise.default: _rrelu,
+    aten.rrelu_with_noise_.default: lambda source, x, *args: x.copy_(_rrelu(source, x, *args)),
     aten.randperm.default: lambda source, n, **_: source((n,), False).argsort(stable=True),
 }

@@ -6,13 +6,25 @@ PyTorch would pick a fused CPU kernel, whose backward is opaque, or a slow gener
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
-from trainmod.exporter.composites import attention, recurrent
+from trainmod.exporter.composites import (
+    attention,
+    bags,
+    ctc,
+    formulas,
+    grid_sample,
+    masks,
+    modules,
+    pooling,
+    recurrent,
+    resampling,
+)
 
 aten = torch.ops.aten
 
@@ -22,21 +34,47 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.gru.input: recurrent.gru,
     aten.rnn_tanh.input: recurrent.rnn_tanh,
     aten.rnn_relu.input: recurrent.rnn_relu,
+    aten.grid_sampler.default: grid_sample.grid_sample,
+    aten.grid_sampler_2d.default: grid_sample.grid_sample,
+    aten.grid_sampler_3d.default: grid_sample.grid_sample,
+    aten.embedding_bag.default: bags.embedding_bag,
+    aten.embedding_bag.padding_idx: bags.embedding_bag,
+    aten.ctc_loss.IntList: ctc.ctc_loss,
+    aten.ctc_loss.Tensor: ctc.ctc_loss,
+    **formulas.SUBSTITUTES,
+    **pooling.SUBSTITUTES,
+    **resampling.SUBSTITUTES,
+}
+# These return NotImplemented for the calls that PyTorch's own kernel should get.
+_SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
+    aten.index_put.default: masks.put,
+    aten.index_put_.default: masks.put_in_place,
 }
 _KEYS = (DispatchKey.AutogradCPU, DispatchKey.CompositeImplicitAutograd)
+
+
+def _or_else(op: Any, special: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = special(*args, **kwargs)
+    if result is NotImplemented:
+        return op._op_dk(DispatchKey.AutogradCPU, *args, **kwargs)
+    return result
 
 
 @contextlib.contextmanager
 def substituted() -> Iterator[None]:
     """Only calls made under torch's Python dispatcher see the substitutes."""
-    saved = {op: dict(op.py_kernels) for op in _SUBSTITUTES}
+    saved = {op: dict(op.py_kernels) for op in _SUBSTITUTES | _SPECIAL_CASES}
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
         for op, substitute in _SUBSTITUTES.items():
             op.py_kernels.update(dict.fromkeys(_KEYS, substitute))
             op._dispatch_cache.clear()
-        yield
+        for op, special in _SPECIAL_CASES.items():
+            op.py_kernels[DispatchKey.AutogradCPU] = functools.partial(_or_else, op, special)
+            op._dispatch_cache.clear()
+        with modules.patched():
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for op, kernels in saved.items():

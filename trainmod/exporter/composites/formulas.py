@@ -56,9 +56,23 @@ def weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, axis))
 
 
+def multilabel_margin(x: Tensor, targets: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """An example's labels are those before its first -1."""
+    scores, labels = (t.reshape(-1, t.shape[-1] if t.ndim else 1) for t in (x, targets))
+    counts = (labels < 0).cumsum(1) == 0
+    labels = torch.where(counts, labels, 0)
+    is_label = torch.zeros_like(labels).scatter_add(1, labels, counts.long()) > 0
+    margins = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None]).relu()
+    losses = torch.where(counts[:, :, None] & ~is_label[:, None], margins, 0.0).sum(1).mean(1)
+    loss = (losses.reshape(x.shape[:-1]), losses.mean(), losses.sum())[reduction]
+    return loss, is_label.to(x.dtype).reshape(targets.shape)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten._weight_norm.default: weight_norm,
     aten.bilinear.default: bilinear,
+    aten.embedding_sparse_backward.default: aten.embedding_dense_backward.default,
+    aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.cumprod.default: cumprod,
     aten._cdist_forward.default: cdist,
     aten._pdist_forward.default: pdist,

@@ -126,13 +126,13 @@ def _plain_scan(
     return _loop(projected, state, w_hh, lambda t, total, h: (activation(total),))
 
 
-def _unrolled_length(length: Any) -> int:
+def unrolled_length(length: Any, what: str = "a recurrent layer") -> int:
     if isinstance(length, int) or not length.node.expr.free_symbols:
         return int(length)
     longest = length.node.shape_env.bound_sympy(length.node.expr).upper
     if longest > _LONGEST_UNROLLED:
         raise ExportError(
-            "a recurrent layer is unrolled to its longest sequence, so a dynamic sequence length "
+            f"{what} is unrolled to its longest sequence, so a dynamic sequence length "
             f"needs a bound of at most {_LONGEST_UNROLLED}. Pass, say, Dim('time', max=128)."
         )
     return int(longest)
@@ -141,7 +141,7 @@ def _unrolled_length(length: Any) -> int:
 def _direction(
     scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]
 ) -> tuple[Tensor, State]:
-    length, steps = x.shape[0], _unrolled_length(x.shape[0])
+    length, steps = x.shape[0], unrolled_length(x.shape[0])
     if isinstance(length, int):
         states = scan(x, state, *weights)
         return states[0], tuple(part[-1] for part in states)

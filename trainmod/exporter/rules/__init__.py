@@ -1,31 +1,22 @@
 """How ATen operators become primitives, a family a file. Importing a file registers its rules."""
 
-from trainmod.exporter.rules import (
+from trainmod.exporter.rules import (  # noqa: F401
     activations,
+    borders,
     convolution,
     indexing,
     losses,
     normalization,
+    ordering,
     pointwise,
     pooling,
     products,
     reductions,
+    scans,
+    scattering,
     shapes,
+    special,
 )
 from trainmod.exporter.rules.registry import DECOMPOSITIONS, RULES, Result
 
-__all__ = [
-    "DECOMPOSITIONS",
-    "RULES",
-    "Result",
-    "activations",
-    "convolution",
-    "indexing",
-    "losses",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "products",
-    "reductions",
-    "shapes",
-]
+__all__ = ["DECOMPOSITIONS", "RULES", "Result"]

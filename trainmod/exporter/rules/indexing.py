@@ -71,9 +71,9 @@ def _scatter(out: Result, x: Value, axis: int, index: Value, source: Operand, ad
 @rule("scatter")
 def scatter(
     out: Result, x: Value, axis: int, index: Value, source: Operand, how: Any = None
-) -> Value:
+) -> Any:
     if how not in (None, "add"):
-        raise NotImplementedError(f"reduce={how!r} is not supported")
+        return NotImplemented
     return _scatter(out, x, axis, index, source, add=how == "add")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -37,22 +38,73 @@ def _atan2(y: Operand, x: Operand) -> Value:
     )
 
 
-def _fmod(a: Operand, b: Operand) -> Value:
-    return ops.sub(a, ops.mul(_divide(a, b, "trunc"), b))
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Two floats of twelve bits each that add up to `x`, so that their products are exact."""
+    high = rounded_to(x, 12)
+    return high, ops.sub(x, high)
 
 
-def _remainder(a: Operand, b: Operand) -> Value:
-    return ops.sub(a, ops.mul(_divide(a, b, "floor"), b))
+def _less_multiples(a: Value, b: Value) -> Value:
+    """`a` less the nearest multiple of `b`, with the rounding of that product taken back."""
+    times = ops.unary("round", ops.div(a, b))
+    product = ops.mul(times, b)
+    error = ops.neg(product)
+    for pair in itertools.product(_halves(times), _halves(b)):
+        error = ops.add(error, ops.mul(*pair))
+    return ops.where(ops.eq(times, 0.0), a, ops.sub(ops.sub(a, product), error))
+
+
+def _rest(a: Operand, b: Operand, rounding: str) -> Value:
+    """What a division leaves: with the sign of `a` if it truncates, and else with that of `b`."""
+    if ops.add(a, b).dtype != FLOAT:
+        return ops.sub(a, ops.mul(_divide(a, b, rounding), b))
+    a, b = ops.as_value(a, FLOAT), ops.as_value(b, FLOAT)
+    # The second round is for quotients too large for float32 to hold whole.
+    rest, sign = _less_multiples(_less_multiples(a, b), b), ops.unary("sign", a)
+    sign = sign if rounding == "trunc" else ops.unary("sign", b)
+    return ops.where(
+        ops.lt(ops.mul(rest, sign), 0.0), ops.add(rest, ops.mul(ops.abs_(b), sign)), rest
+    )
+
+
+def _log2(x: Value) -> Value:
+    # Whole at a power of two, because it is often floored.
+    y = ops.div(ops.log(x), math.log(2))
+    whole = ops.unary("round", y)
+    return ops.where(ops.eq(ops.power(2.0, whole), x), whole, y)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    # Scaled, so that the squares neither overflow nor vanish.
+    scale = ops.clamp(ops.maximum(ops.abs_(a), ops.abs_(b)), 1e-30, 1e30)
+    a, b = ops.div(a, scale), ops.div(b, scale)
+    return ops.mul(ops.sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), scale)
+
+
+def rounded_to(x: Value, bits: int) -> Value:
+    """The nearest number with so many significant bits, as a narrower float would hold it."""
+    spread = ops.mul(x, 2.0 ** (24 - bits) + 1)
+    return ops.where(ops.lt(ops.abs_(x), 1e30), ops.sub(spread, ops.sub(spread, x)), x)
+
+
+def _unless_nan(op: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.binary(
+        op, ops.where(ops.unary("isnan", a), b, a), ops.where(ops.unary("isnan", b), a, b)
+    )
 
 
 def _divide(a: Operand, b: Operand, rounding: str | None) -> Value:
-    if rounding is None or ops.add(a, b).dtype == FLOAT:
+    if rounding is None:
+        return ops.div(a, b)
+    if ops.add(a, b).dtype == FLOAT:
+        if rounding == "trunc":
+            return trunc(ops.div(a, b))
+        # 1 // 0.1 is 9, though the quotient rounds to 10.
         quotient = ops.div(a, b)
-        return (
-            quotient
-            if rounding is None
-            else (ops.floor if rounding == "floor" else trunc)(quotient)
-        )
+        whole = ops.floor(quotient)
+        rest = _less_multiples(ops.as_value(a, FLOAT), ops.as_value(b, FLOAT))
+        is_short = ops.lt(ops.mul(rest, ops.unary("sign", ops.as_value(b, FLOAT))), 0.0)
+        return ops.sub(whole, ops.and_(ops.eq(whole, quotient), is_short))
     b = ops.as_value(b, INT)
     if not ops.scalar_of(b):
         # Dividing by zero kills a process on some runtimes, so the run fails before that.
@@ -81,9 +133,10 @@ _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     "bitwise_not": lambda x: ops.not_(x) if x.dtype == BOOL else ops.sub(-1, x),
     "reciprocal": lambda x: ops.div(1.0, x),
     "rsqrt": lambda x: ops.div(1.0, ops.sqrt(x)),
-    "exp2": lambda x: ops.exp(ops.mul(x, math.log(2))),
-    "log2": lambda x: ops.div(ops.log(x), math.log(2)),
+    "exp2": lambda x: ops.power(2.0, x),
+    "log2": _log2,
     "log10": lambda x: ops.div(ops.log(x), math.log(10)),
+    "angle": lambda x: ops.where(ops.lt(x, 0), math.pi, ops.mul(ops.unary("sign", x), 0.0)),
     "log1p": _log1p,
     "expm1": _expm1,
     "isinf": lambda x: ops.eq(ops.abs_(ops.cast(x, FLOAT)), math.inf),
@@ -100,8 +153,11 @@ _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
     "gt": lambda a, b: ops.lt(b, a),
     "ge": lambda a, b: ops.le(b, a),
     "atan2": _atan2,
-    "fmod": _fmod,
-    "remainder": _remainder,
+    "hypot": _hypot,
+    "fmax": _unless_nan("maximum"),
+    "fmin": _unless_nan("minimum"),
+    "fmod": lambda a, b: _rest(a, b, "trunc"),
+    "remainder": lambda a, b: _rest(a, b, "floor"),
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), lambda a, n: ops.mul(a, _two_to(n))),
     **dict.fromkeys(
@@ -195,3 +251,14 @@ def where(out: Result, condition: Value, *branches: Operand) -> Any:
 @rule("masked_fill")
 def masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
     return ops.where(mask, ops.as_value(fill, x.dtype), x)
+
+
+@rule("frexp")
+def frexp(outs: list[Result], x: Value) -> list[Value]:
+    size = ops.abs_(x)
+    is_ordinary = ops.and_(ops.lt(0.0, size), ops.lt(size, math.inf))
+    exponent = ops.where(is_ordinary, ops.unary("round", _log2(size)), 0.0)
+    half = ops.floor(ops.mul(exponent, 0.5))  # the whole power could overflow
+    scaled = ops.div(ops.div(x, ops.power(2.0, half)), ops.power(2.0, ops.sub(exponent, half)))
+    is_over = ops.and_(is_ordinary, ops.le(1.0, ops.abs_(scaled)))
+    return [ops.where(is_over, ops.mul(scaled, 0.5), scaled), ops.add(exponent, is_over)]

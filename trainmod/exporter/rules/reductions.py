@@ -1,11 +1,11 @@
-"""Sums, extremes, sorting and running totals."""
+"""Sums, extremes and running totals."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
+from trainmod.exporter.ir.value import BOOL, FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
 
@@ -81,21 +81,6 @@ def _extreme(name: str, largest: bool) -> None:
 
 _extreme("max", largest=True)
 _extreme("min", largest=False)
-
-
-@rule("topk")
-def topk(outs: list[Result], x: Value, k: Any, axis: int, largest: bool, *_: object) -> list[Value]:
-    if x.rank == 0:
-        return [x, ops.full((), 0, INT)]
-    last = ops.move_axis(x, axis, -1)
-    index = ops.topk(last if largest else ops.neg(ops.widen(last)), k)
-    return [ops.move_axis(result, -1, axis) for result in (ops.gather(last, index, -1), index)]
-
-
-@rule("sort")
-def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
-    axis, descending = options[-2:]
-    return topk(outs, x, x.shape[axis] if x.rank else 1, axis, descending)
 
 
 @rule("cumsum")

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.dims import Dim
 from trainmod.exporter.ir.ops import Operand
-from trainmod.exporter.ir.value import Value
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.rules.pointwise import rounded_to
 from trainmod.exporter.rules.registry import Result, rule
 
 
@@ -48,7 +52,6 @@ def arange(out: Result, *args: Any) -> Value:
     "alias",
     "detach",
     "clone",
-    "_to_copy",
     "lift_fresh",
     "lift_fresh_copy",
     "_conj",
@@ -56,6 +59,16 @@ def arange(out: Result, *args: Any) -> Value:
 )
 def same(out: Result, x: Value, *_: object) -> Value:
     return x
+
+
+@rule("_to_copy")
+def convert(out: Result, x: Value, dtype: torch.dtype | None, *_: object) -> Value:
+    """Every float is held as float32, but a cast to a narrower one still rounds."""
+    if x.dtype != FLOAT or dtype not in (torch.float16, torch.bfloat16):
+        if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
+            raise NotImplementedError(f"{dtype} is not supported")
+        return x
+    return rounded_to(x, 11 if dtype == torch.float16 else 8)
 
 
 @rule("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "view_copy")
@@ -188,8 +201,23 @@ def constant_pad(out: Result, x: Value, amounts: list[Dim], fill: float) -> Valu
     return ops.pad(x, pads, fill)
 
 
+def reverse(x: Value, axis: int) -> Value:
+    size = x.shape[axis]
+    return x if size in (0, 1) else ops.take(x, ops.sub(size - 1, ops.arange(size)), axis)
+
+
 @rule("flip", "prims::rev")
 def flip(out: Result, x: Value, axes: list[int]) -> Value:
     for axis in axes if x.rank else ():
-        x = ops.take(x, ops.sub(x.shape[axis] - 1, ops.arange(x.shape[axis])), axis)
+        x = reverse(x, axis)
     return x
+
+
+def _triangle(name: str, positions: Any) -> None:
+    @rule(name)
+    def indices(out: Result, rows: Dim, columns: Dim, offset: Dim, *_: object) -> Value:
+        return ops.constant(np.stack(positions(rows, offset, columns)), out.dtype)
+
+
+_triangle("triu_indices", np.triu_indices)
+_triangle("tril_indices", np.tril_indices)

@@ -1,0 +1,39 @@
+"""`x[mask] = values`, whose gradient PyTorch would select by the mask, with no fixed shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Any:
+    """NotImplemented, unless the one index is a mask."""
+    if not _is_one_mask(indices):
+        return NotImplemented
+    axis, mask = next((i, index.bool()) for i, index in enumerate(indices) if index is not None)
+    before, after = x.shape[:axis], x.shape[axis + mask.ndim :]
+    if mask.shape != x.shape[axis : axis + mask.ndim]:
+        raise IndexError(f"a mask of shape {mask.shape} does not fit a tensor of {x.shape}")
+    rank = axis + 1 + len(after)
+    values = values.reshape((*(1,) * rank, *values.shape)[-rank:])
+    if not isinstance(values.shape[axis], int) or values.shape[axis] != 1:
+        # The nth selected place takes the nth value.
+        nth = torch.where(mask.flatten(), mask.flatten().cumsum(0), 0)
+        values = torch.constant_pad_nd(values, (0, 0) * len(after) + (1, 0)).index_select(axis, nth)
+    flat = x.reshape(*before, math.prod(mask.shape), *after)
+    chosen = mask.reshape(-1, *(1,) * len(after))
+    return torch.where(chosen, flat + values if accumulate else values, flat).view(x.shape)
+
+
+def put_in_place(x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
+    return x.copy_(put(x.clone(), indices, *rest)) if _is_one_mask(indices) else NotImplemented
+
+
+def _is_one_mask(indices: Sequence[Tensor | None]) -> bool:
+    return [i.dtype for i in indices if i is not None] in ([torch.bool], [torch.uint8])
