@@ -56,7 +56,7 @@ _KEYS = (DispatchKey.AutogradCPU, DispatchKey.CompositeImplicitAutograd)
 def _or_else(op: Any, special: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = special(*args, **kwargs)
     if result is NotImplemented:
-        return op._op_dk(DispatchKey.AutogradCPU, *args, **kwargs)
+        return op._op_dk(DispatchKey.Autograd, *args, **kwargs)
     return result
 
 
