@@ -52,7 +52,7 @@ def compare(
         excess = np.linalg.norm(np.maximum(error.astype(np.float64) - allowed[name], 0))
         norm = np.linalg.norm(expected.astype(np.float64))
         if excess > _NORM_LIMIT * norm:
-            share = f"{excess / norm:.0%} of its norm" if norm else "more than its true value, zero"
+            share = f"{excess / norm:.0%} of its norm" if excess < norm else "more than its norm"
             return Comparison(fault=f"the gradient of {name} is off by {share}")
         times = error.max() / allowed[name]
         miss = miss or f"the gradient of {name} is off by {times:.1f} times its allowance"

@@ -55,6 +55,9 @@ class Lab:
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # no pool of idle compiler processes
         }
+        if task == "prepare":
+            # Two run at once, and an OpenMP thread that spins would hold the other's core.
+            environment["OMP_WAIT_POLICY"] = "PASSIVE"
         python = self.stock_python if stock else sys.executable
         log = folder.with_name(f"{folder.name}.{task}.log")
         return Worker(self.limits, log, python=python, environment=environment)

@@ -71,7 +71,10 @@ def _finish(
         if work.model in DRIFT_MODELS:
             result["drift_mb"] = worker.call("drift", steps=DRIFT_STEPS)
         if work.model == "xor":
-            result["overhead"] = worker.call("overhead", seconds=0.5)
+            try:
+                result["overhead"] = worker.call("overhead", seconds=0.5)
+            except WorkerError as error:  # the probe's fault, not the contender's
+                say(f"could not time the bare call of {name}: {error}")
     return result
 
 

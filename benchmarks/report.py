@@ -120,9 +120,11 @@ def _exports(results: Results) -> str:
 
 
 def _targets(results: Results) -> str:
-    rows = [(t.what, t.goal, t.measured, t.status) for t in targets.judge(results)]
+    judged = targets.judge(results)
+    rows = [(t.what, t.goal, t.measured, t.status) for t in judged if t.measured]
+    left_out = f" This run left out {len(judged) - len(rows)} more." * (len(rows) < len(judged))
     table = _table(["what", "target", "measured", "result"], rows, text_columns=4)
-    return f"A figure in bold misses its target.\n\n{table}"
+    return f"A figure in bold misses its target.{left_out}\n\n{table}"
 
 
 def markdown(results: Results, chart: str | None = None) -> str:

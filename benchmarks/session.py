@@ -19,12 +19,16 @@ from benchmarks.workload import Workload
 _SLOW_STEP_SECONDS = 0.1
 
 
-def median_seconds(action: Callable[[], object], seconds: float) -> float:
+def median_seconds(
+    action: Callable[[], object], seconds: float, before: Callable[[], object] | None = None
+) -> float:
     """The median time of `action`, repeated for `seconds` and at least once."""
     samples: list[float] = []
     now = time.perf_counter()
     deadline = now + seconds
     while now < deadline or not samples:
+        if before:
+            before()
         start = time.perf_counter()
         action()
         now = time.perf_counter()
@@ -110,12 +114,11 @@ class Session:
 
     def overhead(self, seconds: float) -> dict[str, float]:
         """Our step and the runtime's bare call on the same file, turn by turn."""
-        from benchmarks.probes.bare import bare_call
+        from benchmarks.probes.bare import bare_timer
 
-        bare = bare_call(self.contender)
-        actions = {"bare": bare, "forward_backward": self.forward_backward, "step": self.step}
-        turns = [
-            {name: median_seconds(action, seconds / 45) for name, action in actions.items()}
-            for _ in range(15)
-        ]
-        return {name: statistics.median(turn[name] for turn in turns) for name in actions}
+        bare, turn = bare_timer(self.contender), seconds / 100
+        turns = [(bare(turn), median_seconds(self.step, turn)) for _ in range(50)]
+        return {
+            "bare": statistics.median(bare for bare, _ in turns),
+            "above": statistics.median(step - bare for bare, step in turns),
+        }

@@ -77,8 +77,7 @@ class Figures:
         return result["peak_mb"] - result["imports_mb"]
 
     def overhead(self, name: str) -> float:
-        times = self.of("xor", name)["overhead"]
-        return (times["step"] - times["bare"]) * 1e6
+        return self.of("xor", name)["overhead"]["above"] * 1e6
 
     def adamw(self, model: str) -> float:
         times = self.results["optimizer"][model]

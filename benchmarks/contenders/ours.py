@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ class Onnx(Ours):
 
     def import_libraries(self) -> None:
         forbid_torch()
+        # As trainmod's own import of the runtime does, leave out its tools for making artifacts.
+        sys.modules["onnxruntime.training"] = None  # type: ignore[assignment]
         importlib.import_module("onnxruntime")
         importlib.import_module("trainmod.optim")
 

@@ -1,20 +1,22 @@
-"""The least that a runtime needs to run one of our files: one call, with everything bound."""
+"""The least that a runtime needs to run one of our files: one native call, with all bound."""
 
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from benchmarks import THREADS
 from benchmarks.contenders import Contender
 from benchmarks.contenders.ours import Ours
+from benchmarks.session import median_seconds
 from benchmarks.workload import Batch
 
+Timer = Callable[[float], float]
 
-def _executorch(path: Path, batch: Batch) -> Callable[[], object]:
+
+def _executorch(path: Path, batch: Batch) -> Timer:
     import torch
 
     # isort: split
@@ -24,36 +26,30 @@ def _executorch(path: Path, batch: Batch) -> Callable[[], object]:
     program = runtime._load_program_from_buffer(content)
     method, inputs = program.load_method("forward"), tuple(map(torch.from_numpy, batch))
 
-    def call(_alive: object = (content, program)) -> None:  # the method owns neither
-        method.set_inputs(inputs)
-        method.execute()
+    def timer(seconds: float, _alive: object = (content, program)) -> float:
+        # A run may reuse its inputs' memory, so they are set each time, off the clock.
+        return median_seconds(method.execute, seconds, before=lambda: method.set_inputs(inputs))
 
-    return call
+    return timer
 
 
-def _onnx(path: Path) -> Callable[[], object]:
+def _only_live(kind: type) -> Any:
+    (found,) = [thing for thing in gc.get_objects() if type(thing) is kind]
+    return found
+
+
+def _onnxruntime() -> Timer:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    binding, arrays = session.io_binding(), []
-    sides = (session.get_inputs(), binding.bind_input), (session.get_outputs(), binding.bind_output)
-    for values, bind in sides:
-        for value in values:
-            element = value.type.removeprefix("tensor(").removesuffix(")")
-            array = np.zeros(value.shape, "float32" if element == "float" else element)
-            bind(value.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-            arrays.append(array)
-    # The native call, beneath the Python wrapper's own checks.
-    call = functools.partial(session._sess.run_with_iobinding, binding._iobinding, None)
-    call.alive = (session, binding, arrays)  # type: ignore[attr-defined]
-    return call
+    # The backend's own session: a second one, set up less well, would flatter the overhead.
+    session, binding = _only_live(onnxruntime.InferenceSession), _only_live(onnxruntime.IOBinding)
+    run, options = session._sess.run_with_iobinding, onnxruntime.RunOptions()
+    return functools.partial(median_seconds, functools.partial(run, binding._iobinding, options))
 
 
-def bare_call(contender: Contender) -> Callable[[], object]:
+def bare_timer(contender: Contender) -> Timer:
+    """A function that repeats the bare call for so many seconds, and gives its median time."""
     assert isinstance(contender, Ours)
     if contender.backend == "executorch":
         return _executorch(contender.artifact, contender.workload.batch(0))
-    path = contender.artifact
-    return _onnx(path / "training_model.onnx" if path.is_dir() else path)
+    return _onnxruntime()
