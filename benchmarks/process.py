@@ -78,6 +78,7 @@ class Worker:
             "MKL_NUM_THREADS": str(THREADS),
             "OPENBLAS_NUM_THREADS": str(THREADS),
             "HF_HUB_OFFLINE": "1",
+            "ORT_DISABLE_TELEMETRY": "1",  # the stock build otherwise starts an uploader on import
             **(environment or {}),
         }
         self.started = time.monotonic()
