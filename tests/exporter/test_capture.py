@@ -38,6 +38,18 @@ class Reversal(torch.autograd.Function):
         return -2 * gradient * (ctx.saved_tensors[0].abs() < 1)
 
 
+@torch.library.custom_op("tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cube.register_fake(torch.empty_like)
+cube.register_autograd(
+    lambda ctx, gradient: 3 * gradient * ctx.saved_tensors[0] ** 2,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
 def writes_through_views(x):
     y = x.clone()
     row, corner = y[1], y.t()[::2, 1:]
@@ -63,6 +75,7 @@ def hooks_its_gradient(x):
 
 FUNCTIONS = {
     "custom backward": Reversal.apply,
+    "custom operator": lambda x: cube(x),
     "views": writes_through_views,
     "new tensor": fills_a_new_tensor,
     "gradient hook": hooks_its_gradient,

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -130,6 +131,10 @@ def test_verify_catches_a_wrong_gradient_even_behind_zero_weights(backend, tmp_p
     with pytest.raises(trainmod.ExportError):
         export(model, X, tmp_path, backend)
     trainmod.load(path).close()
+
+
+def test_a_numpy_draw_is_not_frozen_into_the_graph(tmp_path):
+    assert "called again" in refusal(tmp_path, Around(lambda x: x * np.random.rand()))
 
 
 def test_an_untested_torch_gets_a_message(monkeypatch, tmp_path):

@@ -46,7 +46,7 @@ def _refill(x: Any, tensors: Iterator[Tensor]) -> Any:
         return x
     parts = {key: _refill(child, tensors) for key, child in children.items()}
     if dataclasses.is_dataclass(x) or hasattr(x, "_fields"):
-        return type(x)(**parts)  # type: ignore[misc]
+        return type(x)(**parts)
     return parts if isinstance(x, Mapping) else type(x)(parts.values())
 
 
@@ -78,7 +78,7 @@ class Call:
         names = list(self._arguments)
         if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
             args, kwargs = self._split(self._arguments)
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, args, kwargs)  # type: ignore[no-untyped-call]
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, args, kwargs)
         if dynamic_shapes is None:
             return {}
         if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(names):
@@ -149,7 +149,7 @@ def _name_arguments(model: nn.Module, example_inputs: Any) -> dict[str, Any]:
         raise ExportError(
             f"example_inputs do not fit {type(model).__name__}.forward{signature}: {error}."
         ) from error
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, argument in bound.items():
         if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
             arguments |= {f"{name}_{i}": x for i, x in enumerate(argument)}

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map
 from trainmod.exporter import randomness
 from trainmod.exporter.borrowing import borrowed, named_tensors
 from trainmod.exporter.calling import Call
-from trainmod.exporter.capture.joint import TRACING_SEED
 from trainmod.exporter.ir import random
 from trainmod.exporter.ir.evaluate import Array
 from trainmod.exporter.ir.evaluate import evaluate as evaluate_graph
@@ -82,7 +81,7 @@ def run_eagerly(
         is_plain = floats == torch.float32 and RANDOM_STATE not in state
         with (
             borrowed(call.model, tensors, evaluate=evaluate),
-            randomness.seeded(TRACING_SEED),
+            randomness.seeded(1),
             contextlib.nullcontext() if is_plain else _Matched(floats, state.get(RANDOM_STATE)),
         ):
             named, captured = call.run([converted(x).clone() for x in inputs])

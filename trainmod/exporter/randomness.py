@@ -25,11 +25,15 @@ Source = Callable[[Sequence[Any], bool], Tensor]
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for a while, and leave them as they were."""
+    """Seed the global generators for a while, and leave them as they were.
+
+    Torch's always starts alike, so that every run of a model draws the same keys. Python's and
+    NumPy's take `seed`: a draw from those would be frozen into the graph, and must be found out.
+    """
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(0)
     try:
         yield
     finally:

@@ -110,7 +110,7 @@ def _draw(
     except InputError as error:
         raise ExportError(f"the example inputs cannot be run: {error}") from error
     stepped = Answer(outputs, module.named_gradients(method), module.named_buffers(method))
-    misses = []
+    misses: list[Miss] = []
     for ours, ports, evaluate in (
         (stepped, described.outputs, False),
         (evaluated, described.eval_outputs, True),

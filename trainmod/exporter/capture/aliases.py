@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import Value
+from trainmod.exporter.ir.value import INT, Value
 
 View = Callable[[Value], Value]
 
@@ -82,7 +82,7 @@ def strided_view(root: Cell, shape: dims.Shape, strides: dims.Shape, offset: dim
         span *= size
 
     def view(x: Value) -> Value:
-        places = ops.full((1,) * len(shape), offset, ops.INT)
+        places = ops.full((1,) * len(shape), offset, INT)
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             places = ops.add(places, ops.along(ops.mul(ops.arange(size), stride), axis, len(shape)))
         return ops.take(ops.reshape(ops.transpose(x, order), (-1,)), places, 0)

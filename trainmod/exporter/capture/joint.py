@@ -28,9 +28,6 @@ from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.tensors import numpy_dtype, widened
 
-# The verifier seeds the generators alike, and so sees the same keys.
-TRACING_SEED = 0
-
 
 @dataclass
 class Trace:
@@ -106,13 +103,13 @@ def _fake_like(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
     with (
-        randomness.seeded(TRACING_SEED),
+        randomness.seeded(0),
         warnings.catch_warnings(action="ignore"),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
         # Libraries check these flags to leave out shortcuts that read a tensor's value.
-        _compiling_state_context(),  # type: ignore[no-untyped-call]
+        _compiling_state_context(),
         substituted(),
         enable_python_dispatcher(),
         FakeTensorMode(shape_env=symbols.environment, allow_non_fake_inputs=True),

@@ -13,7 +13,7 @@ import sympy
 import torch
 
 _NOT_THE_USERS = (
-    *(os.path.dirname(package.__file__) + os.sep for package in (torch, sympy)),
+    *(package.__path__[0] + os.sep for package in (torch, sympy)),
     str(Path(__file__).parents[2]) + os.sep,
     os.path.dirname(os.__file__) + os.sep + "contextlib",
     os.path.dirname(os.__file__) + os.sep + "functools",

@@ -136,17 +136,15 @@ class Symbols:
         return result
 
     def _fixed_where(self, size: torch.SymInt) -> str:
-        place = getattr(
-            self.environment.replacements_slocs.get(size.node._expr), "framework_loc", ""
-        )
-        return f" (see {place.filename}:{place.lineno})" if hasattr(place, "lineno") else ""
+        place = self.environment.replacements_slocs.get(size.node._expr)
+        return f" (see {place})" if place is not None and _is_in_users_code(place) else ""
 
     def conditions(self) -> tuple[Extent, ...]:
         """What the traced code assumed of the sizes, and every batch must therefore satisfy."""
         found: dict[Extent, None] = {}
         for guard in self.environment.guards:
             condition = self.environment.replace(guard.expr).xreplace(self._ours)
-            is_torchs = not is_users(getattr(guard.sloc.framework_loc, "filename", "<"))
+            is_torchs = not _is_in_users_code(guard.sloc)
             if not condition.free_symbols or (is_torchs and _only_skips_a_shortcut(condition)):
                 continue
             try:
@@ -159,8 +157,12 @@ class Symbols:
         return tuple(found)
 
 
+def _is_in_users_code(place: Any) -> bool:
+    return is_users(getattr(place.framework_loc, "filename", "<"))
+
+
 def _only_skips_a_shortcut(condition: Any) -> bool:
-    """Torch looks for sizes that are 1, or equal, to choose strides. The general graph holds too."""
+    """Torch looks for sizes that are 1, or equal, to choose strides. The general graph holds."""
     if isinstance(condition, sympy.Ne):
         return True
     if isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -26,7 +27,7 @@ from trainmod.exporter.capture.aliases import Cell, strided_view
 from trainmod.exporter.capture.location import Location, frames_from, locate
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.ir import ops, random
-from trainmod.exporter.ir.value import Value
+from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules import Result
 from trainmod.exporter.tensors import numpy_dtype, to_array
 
@@ -87,7 +88,7 @@ class Tracer(TorchDispatchMode):
         if name in _ASSERTIONS:
             return None
         if not self._decomposing:
-            number = torch.autograd._get_sequence_nr() - 1
+            number = torch._C._autograd._get_sequence_nr() - 1
             if number not in self._forward_locations:
                 self._forward_locations[number] = self.location()
         if name in reading.READERS:
@@ -140,7 +141,7 @@ class Tracer(TorchDispatchMode):
             # It is an error only if a result turns out to be needed.
             message = self._refusal(func, str(error))
             for x in tensors:
-                dtype = ops.FLOAT if x.is_complex() else numpy_dtype(x.dtype)
+                dtype = FLOAT if x.is_complex() else numpy_dtype(x.dtype)
                 self.bind(x, Value("refused", (), self._symbols.shape(x.shape), dtype, why=message))
         return out
 
@@ -298,6 +299,8 @@ def _decomposition(func: OpOverload) -> Callable[..., Any]:
     found = rules.DECOMPOSITIONS.get(func._schema.name) or decomposition_table.get(func)
     if found is None and func.namespace == "prims":
         found = getattr(func, "impl_aten", None)
+    if found is None and (custom := OPDEFS.get(func._schema.name)) is not None:
+        found = custom._init_fn  # the Python function under @torch.library.custom_op
     if found is None:
         raise NotImplementedError(f"there is no rule for {func}")
     return found

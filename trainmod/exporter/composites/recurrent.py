@@ -85,7 +85,7 @@ def _loop(addend: Tensor, state: State, weight: Tensor, cell: Callable[..., Stat
     """`cell(t, addend[t] + h @ weight.T, *state)` for each step t."""
     seen: list[Tensor] = []
     states = []
-    for t, step in enumerate(_SharedProduct.apply(addend, weight, seen).unbind(0)):  # type: ignore[no-untyped-call]
+    for t, step in enumerate(_SharedProduct.apply(addend, weight, seen).unbind(0)):
         seen.append(state[0].detach())
         state = cell(t, torch.addmm(step, state[0], weight.detach().t()), *state)
         states.append(state)
@@ -95,7 +95,7 @@ def _loop(addend: Tensor, state: State, weight: Tensor, cell: Callable[..., Stat
 def _lstm_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *rest: Tensor) -> State:
     projected = F.linear(x, w_ih, rest[0] + rest[1] if len(rest) > 1 else None)
     if len(rest) % 2 == 0:
-        return _Lstm.apply(projected, *state, w_hh)  # type: ignore[no-any-return, no-untyped-call]
+        return _Lstm.apply(projected, *state, w_hh)
 
     def projecting_cell(t: int, gates: Tensor, h: Tensor, c: Tensor) -> State:
         i, f, g, o = gates.chunk(4, 1)

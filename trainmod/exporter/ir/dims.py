@@ -37,7 +37,7 @@ _OPERATIONS = {
 }
 
 
-class Symbol(sympy.Symbol):  # type: ignore[misc]
+class Symbol(sympy.Symbol):
     """A dynamic size, which remembers the size that it was traced with."""
 
     example: int

@@ -129,7 +129,8 @@ def _apply_with_torch(value: Value, inputs: Sequence[torch.Tensor]) -> Any:
             window = {"stride": value["stride"], "dilation": value["dilation"]}
             x = functional.pad(x, (*columns, *rows), value=0 if weights else -np.inf)
             if weights:
-                y = functional.conv2d(x, *weights, groups=value["groups"], **window)
+                bias = weights[1] if weights[1:] else None
+                y = functional.conv2d(x, weights[0], bias, groups=value["groups"], **window)
             else:
                 y = functional.max_pool2d(x, value["kernel"], **window)
             return y.movedim(1, -1) if value["channels_last"] else y

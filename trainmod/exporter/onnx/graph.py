@@ -81,7 +81,7 @@ def _splits(values: list[Value]) -> dict[Value, list[Value]]:
     for value in values:
         if value.op == "slice" and value["step"] == 1:
             families[value.inputs[0], value["axis"]].append(value)
-    found = {}
+    found: dict[Value, list[Value]] = {}
     for (whole, axis), slices in families.items():
         parts, end = [], 0
         for part in sorted(slices, key=lambda part: dims.example_of(part["start"])):

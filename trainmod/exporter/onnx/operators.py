@@ -63,6 +63,8 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             )
         case "cast", [x]:
             return b.cast(x, value.dtype)
+        case "sum", [x] if _adds_many_rows(value):
+            return _sum_of_rows(b, value, x)
         case op, [x] if op in _REDUCTIONS:
             return b.node(_REDUCTIONS[op], x, b.vector(*value["axes"]))
         case "argmax", [x]:
@@ -127,6 +129,20 @@ def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
     return b.node(
         "MatMul", *(b.node("Transpose", x, perm=swap) if flip else x for x, flip in pairs)
     )
+
+
+def _adds_many_rows(value: Value) -> bool:
+    whole, last = value.inputs[0].shape, value["axes"][-1]
+    is_leading = last < value.rank - 1 and dims.numel(value.shape[:last]) == 1
+    return is_leading and value.dtype == FLOAT and dims.example_of(dims.numel(whole)) >= 1 << 16
+
+
+def _sum_of_rows(b: Builder, value: Value, x: str) -> str:
+    """A product with ones is vectorised more widely than ReduceSum is."""
+    rows = dims.numel(value.inputs[0].shape[axis] for axis in value["axes"])
+    ones = b.node("Expand", b.literal(1, FLOAT), b.vector(1, rows))
+    total = b.node("Gemm", ones, b.node("Reshape", x, b.vector(rows, dims.numel(value.shape))))
+    return b.node("Reshape", total, b.vector(*value.shape))
 
 
 def _check(b: Builder, index: str, size: dims.Dim) -> str:

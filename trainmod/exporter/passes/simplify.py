@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import ELEMENTWISE, Value, rewrite
+from trainmod.exporter.ir.value import BOOL, ELEMENTWISE, Value, rewrite
 from trainmod.exporter.passes.layout import axis_groups
 
 _MOVES = {"reshape", "transpose", "expand", "slice", "take"}
@@ -35,7 +35,7 @@ def simplify(roots: list[Value]) -> list[Value]:
 def _key(value: Value) -> Hashable:
     if value.op != "constant":
         return value.op, value.inputs, value.shape, value.dtype, tuple(value.attrs.items())
-    contents = value["name"] or hashlib.sha1(np.ascontiguousarray(value["array"])).digest()
+    contents = value["name"] or hashlib.sha1(value["array"].tobytes()).digest()
     return value.shape, value.dtype, contents
 
 
@@ -57,7 +57,7 @@ def _elementwise(value: Value) -> Value | None:
     a, b = value.inputs[0], value.inputs[-1]
     if value.op == "cast" and a.dtype == value.dtype:
         return a
-    if value.op in _NEUTRAL and (value.op not in ("and", "or") or value.dtype == ops.BOOL):
+    if value.op in _NEUTRAL and (value.op not in ("and", "or") or value.dtype == BOOL):
         if ops.scalar_of(b) == _NEUTRAL[value.op]:
             return ops.expand(a, value.shape)
         if ops.scalar_of(a) == _NEUTRAL[value.op] and value.op not in ("sub", "div"):

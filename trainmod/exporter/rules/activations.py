@@ -94,7 +94,7 @@ def log_softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: 
     is_sparse = gradient.op == "scatter" and gradient["add"] and gradient["axis"] == axis % y.rank
     if is_sparse and ops.scalar_of(gradient.inputs[0]) == 0:
         # As after a cross-entropy: the one-hot gradient over a whole vocabulary is never built.
-        _, index, source = gradient.inputs
+        index, source = gradient.inputs[1:]
         dense = ops.mul(ops.exp(y), ops.neg(_sum(source, axis)))
         return ops.scatter(dense, index, source, axis, add=True)
     return ops.sub(gradient, ops.mul(ops.exp(y), _sum(gradient, axis)))

@@ -30,7 +30,7 @@ def trunc(x: Value) -> Value:
     return ops.mul(ops.unary("sign", x), ops.floor(ops.abs_(x)))
 
 
-def _atan2(y: Operand, x: Operand) -> Value:
+def atan2(y: Operand, x: Operand) -> Value:
     y, x = ops.as_value(y, FLOAT), ops.as_value(x, FLOAT)
     angle = ops.unary("atan", ops.where(ops.eq(y, 0.0), 0.0, ops.div(y, x)))
     return ops.where(
@@ -74,7 +74,7 @@ def _log2(x: Value) -> Value:
     return ops.where(ops.eq(ops.power(2.0, whole), x), whole, y)
 
 
-def _hypot(a: Value, b: Value) -> Value:
+def hypot(a: Value, b: Value) -> Value:
     # Scaled, so that the squares neither overflow nor vanish.
     scale = ops.clamp(ops.maximum(ops.abs_(a), ops.abs_(b)), 1e-30, 1e30)
     a, b = ops.div(a, scale), ops.div(b, scale)
@@ -127,7 +127,7 @@ def _logical(op: str) -> Callable[[Value, Value], Value]:
 
 
 _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
-    **{op: lambda x, op=op: ops.unary(op, x) for op in UNARY - {"not", "round", "floor", "ceil"}},  # type: ignore[misc]
+    **{op: lambda x, op=op: ops.unary(op, x) for op in UNARY - {"not", "round", "floor", "ceil"}},
     "sgn": lambda x: ops.unary("sign", x),
     "logical_not": ops.not_,
     "bitwise_not": lambda x: ops.not_(x) if x.dtype == BOOL else ops.sub(-1, x),
@@ -147,13 +147,13 @@ _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
 }
 _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
     **{op: getattr(ops, op) for op in ("mul", "maximum", "minimum", "eq", "lt", "le")},
-    **{f"bitwise_{op}": lambda a, b, op=op: ops.binary(op, a, b) for op in ("and", "or", "xor")},  # type: ignore[misc]
+    **{f"bitwise_{op}": lambda a, b, op=op: ops.binary(op, a, b) for op in ("and", "or", "xor")},
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},
     "ne": lambda a, b: ops.not_(ops.eq(a, b)),
     "gt": lambda a, b: ops.lt(b, a),
     "ge": lambda a, b: ops.le(b, a),
-    "atan2": _atan2,
-    "hypot": _hypot,
+    "atan2": atan2,
+    "hypot": hypot,
     "fmax": _unless_nan("maximum"),
     "fmin": _unless_nan("minimum"),
     "fmod": lambda a, b: _rest(a, b, "trunc"),
