@@ -14,7 +14,7 @@ from trainmod.formats.pte import container
 
 
 class Net(nn.Module):
-    """A frozen table that is also the output layer, with a trained layer and a BatchNorm between."""
+    """A frozen table that is also the output layer, around a trained layer and a BatchNorm."""
 
     def __init__(self):
         super().__init__()

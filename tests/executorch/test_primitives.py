@@ -9,6 +9,7 @@ import sympy
 
 import trainmod
 from tests.executorch.graphs import Graph
+from trainmod.exporter import executorch
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, REDUCTIONS, UNARY, Value
 
@@ -71,6 +72,7 @@ def test_products_pools_and_reductions_keep_nan_and_infinity(graph, tmp_path):
         x = graph.given(values)
         rows = ops.reshape(x, (720, 40))
         weight = ops.constant(graph.random.random((40, 40), FLOAT))
+        kernels = ops.constant(graph.random.random((8, 2, 2, 40), FLOAT))
         image = ops.reshape(x, (3, 10, 24, 40))
         found = {op: ops.reduce(op, x, [2]) for op in ("sum", "amax", "amin")} | {
             "amax 1": ops.reduce("amax", x, [1]),
@@ -79,10 +81,40 @@ def test_products_pools_and_reductions_keep_nan_and_infinity(graph, tmp_path):
             "log_softmax": ops.softmax(x, "log_softmax"),
             "linear": ops.clamp(ops.matmul(rows, weight), 0, 6),
             "matmul": ops.matmul(rows, ops.exp(weight)),
+            "conv": ops.clamp(window("conv", image, (kernels,), (2, 2), (1, 1), 0, 1), 0, 6),
             "max_pool": window("max_pool", image, (), (2, 2), (2, 2), 0, 1),
         }
         results |= {f"{name} at {place}": value for name, value in found.items()}
     graph.check(results, tmp_path)
+
+
+def test_the_quicker_forms_that_only_gradients_use(graph, shape, tmp_path):
+    a, b = graph.floats(*shape), graph.floats(*shape)
+    y, ids = ops.clamp(a, 0), ops.check(graph.integers(0, 50, 700), 50)
+    masks = {
+        "relu": ops.lt(0.0, y),
+        "relu6": ops.and_(ops.lt(0.0, a), ops.lt(a, 0.5)),
+        "not": ops.not_(ops.le(b, y)),
+        "ties": ops.lt(y, ops.clamp(b, 0)),
+        "infinities": ops.lt(ops.log(y), ops.log(ops.clamp(b, 0))),
+        "ids": ops.eq(ops.along(ids, 0, 2), ops.along(ids, 1, 2)),
+    }
+    results = {name: ops.cast(mask, FLOAT) for name, mask in masks.items()}
+    results |= {"exp": ops.exp(a), "maximum": ops.maximum(a, b)}
+    results |= {"erf": ops.unary("erf", ops.mul(y, b)), "sign": ops.unary("sign", y)}
+    for rows in (50, 3000):
+        results[f"rows {rows}"] = ops.add_rows(ops.full((rows, 9), 0.0), ids, graph.floats(700, 9))
+    with pytest.MonkeyPatch.context() as patch:
+        lower = executorch.lower
+        patch.setattr(executorch, "lower", lambda xs, sizes, *_: lower(xs, sizes, range(len(xs))))
+        graph.check(results, tmp_path)
+
+
+def test_bounds_too_large_for_memory_are_refused(tmp_path):
+    graph = Graph({"n": 2**20})
+    x = graph.floats(N, 1)
+    with pytest.raises(trainmod.ExportError, match="smaller max="):
+        graph.load([ops.mul(x, ops.reshape(x, (1, N)))], tmp_path)
 
 
 def test_broadcasting(graph, shape, tmp_path):
@@ -225,6 +257,14 @@ def test_matmul(graph, batch, tmp_path):
                 biased = ops.add(ops.matmul(*pair, flip_a, flip_b), bias)
                 results[f"{name} {bias.op}"] = ops.clamp(biased, 0, 6)
     graph.check(results, tmp_path, atol=1e-4)
+
+
+@pytest.mark.parametrize("flip_a", [False, True])
+def test_a_deep_product(graph, flip_a, tmp_path):
+    a = graph.floats(*((9000, N) if flip_a else (N, 9000)))
+    b = graph.floats(9000, 5)
+    sides = {"free": b, "fixed": ops.constant(graph.feeds[b["name"]])}
+    graph.check({k: ops.matmul(a, side, flip_a) for k, side in sides.items()}, tmp_path, atol=1e-3)
 
 
 def window(op, x, weights, kernel, stride, padding, dilation, groups=1):

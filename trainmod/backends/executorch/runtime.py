@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trainmod.arrays import Array
+from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, StateError
 
 INSTALL = 'pip install "trainmod[executorch]"'
@@ -55,9 +56,7 @@ class Pool:
     def claim(cls, owner: object, threads: int | None) -> None:
         with cls.lock, _captured_log():
             if not cls._default:
-                cls._default = bindings()._threadpool_get_thread_count()
-                if hasattr(os, "sched_getaffinity"):  # the runtime counts cores that are not ours
-                    cls._default = min(cls._default, len(os.sched_getaffinity(0)))
+                cls._default = min(bindings()._threadpool_get_thread_count(), usable_cores())
                 cls._resize(threads or cls._default)
             if threads is not None:
                 cls._claims.add(owner)

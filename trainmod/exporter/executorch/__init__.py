@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainmod.errors import ExportError
 from trainmod.exporter.executorch import memory
 from trainmod.exporter.executorch.emit import Emitter, Store
 from trainmod.exporter.executorch.lower import lower
@@ -25,7 +26,7 @@ def write(program: Program, path: Path) -> None:
     store = Store(program.state)
     pte = store.pte
     serves = {}
-    offset = 0
+    offset = memory.START
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
@@ -46,6 +47,7 @@ def write(program: Program, path: Path) -> None:
         pte.plans.append(evaluation.plan(ours.eval_name(name), [*map(evaluation.tensor, results)]))
         serves[name] = evaluation.serves
 
+    _check_memory(pte)
     pte.named[ours.SERVES] = json.dumps(serves, separators=(",", ":")).encode()
     pte.named[ours.MANIFEST] = manifest.encode(program.manifest)
     for name, described in program.manifest.methods.items():
@@ -63,6 +65,17 @@ def write(program: Program, path: Path) -> None:
             pte.named[ours.DATA_SEAL] = file.read()
         pieces = container.pieces(pte)
     checksum.write_sealed(path, pieces)
+
+
+def _check_memory(pte: container.Pte) -> None:
+    """The runtime fills its arenas with zeros as it loads, so too large a one ends the process."""
+    needed = max(sum(plan["non_const_buffer_sizes"]) for plan in pte.plans)
+    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ExportError(
+            f"ExecuTorch would set aside {needed / 1e9:.0f} GB for the largest batch, which is more "
+            "than this machine has. Export with a smaller batch, or give each torch.export.Dim in "
+            "dynamic_shapes a smaller max=."
+        )
 
 
 def _on_inputs(method: Method, results: Sequence[Value]) -> list[Value]:

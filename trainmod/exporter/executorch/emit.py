@@ -14,7 +14,7 @@ from trainmod.exporter.executorch.memory import Place
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.executorch.xnnpack import Node
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.value import Value
 from trainmod.extents import Extent
 from trainmod.formats.pte import ours, schema
 from trainmod.formats.pte.codec import Table
@@ -39,7 +39,7 @@ class Store:
         self._constants: dict[int, int] = {}
         self._keys: dict[int, str] = {}
         self._payloads: dict[bytes, int] = {}
-        offset = 0
+        offset = memory.START
         for fqn, array in state.items():
             self.slots[fqn] = len(self.pte.mutable), offset
             self.pte.mutable.append(_bytes_of(array))
@@ -93,7 +93,7 @@ class Emitter:
         # For each instruction, a bit for each result that needs it.
         self.serves: list[int] = []
 
-        steps = walk([*inputs, *results])
+        steps = memory.schedule(inputs, results)
         calls = {value: kernels.choose(value, sizes) for value in steps if _computes(value)}
         states = {x: (ours.STATE, store.slots[x["name"]][1]) for x in steps if x.op == "state"}
         in_place = {value for value, call in calls.items() if call.in_place}

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.value import Value, rewrite
+from trainmod.exporter.ir.value import Value, rewrite, walk
 from trainmod.formats.pte.ours import SCRATCH
 
 Place = tuple[int, int]  # an arena and an offset
 
 ALIGNMENT = 64
+# A large block from malloc starts 16 bytes into a cache line. Tensors that start this far into an
+# arena then lie on whole lines, which makes a step about a tenth faster.
+START = 48
 
 
 def aligned(size: int) -> int:
@@ -49,6 +52,15 @@ def origin(value: Value) -> Value:
 
 def copy(x: Value) -> Value:
     return Value("copy", (x,), x.shape, x.dtype)
+
+
+def schedule(inputs: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """The order to run in. What is made from nothing is made only when it is first needed."""
+    steps = dict.fromkeys(inputs)
+    for value in walk(results):
+        if value.inputs:
+            steps.update(dict.fromkeys((*value.inputs, value)))
+    return list(steps | dict.fromkeys(results))
 
 
 def give_homes(results: Sequence[Value]) -> list[Value]:
@@ -86,7 +98,7 @@ class _Arena:
     """Hands out the smallest gap that fits; of equal ones the last freed, which is in cache."""
 
     def __init__(self) -> None:
-        self.end = 0
+        self.end = START
         self.gaps: list[tuple[int, int, int]] = []  # start, size and age, by start
         self.clock = itertools.count()
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from trainmod.exporter.executorch import reductions
 from trainmod.exporter.executorch.sizes import Sizes
-from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import FLOAT, Value
 
 # XNNPACK's widest kernels compute this many columns at once, needed or not.
 _COLUMNS = 32
 # The multiply-adds that take as long as it does to pack or transpose one element.
 _MOVE = 30
+_DEEP = 8192
 
 
 def orient(value: Value, sizes: Sizes) -> Value:
@@ -20,7 +22,15 @@ def orient(value: Value, sizes: Sizes) -> Value:
     a, b = value.inputs
     flip_a, flip_b = value["transpose_a"], value["transpose_b"]
     *_, rows, columns = sizes.shape(value)
-    depth = sizes.shape(a)[-2 if flip_a else -1]
+    inner = a.shape[-2 if flip_a else -1]
+    depth = sizes.bound(inner)
+    if inner == 1:
+        return ops.mul(_swap(a) if flip_a else a, _swap(b) if flip_b else b)
+    if value.rank == 2 and not flip_b and (piece := _piece(inner, rows)):
+        left = ops.reshape(a, (-1, piece, a.shape[1]) if flip_a else (a.shape[0], -1, piece))
+        left = ops.transpose(left, (0, 2, 1) if flip_a else (1, 0, 2))
+        parts = ops.matmul(left, ops.reshape(b, (inner // piece, piece, b.shape[1])))
+        return ops.reshape(reductions.total(ops.reduce("sum", parts, [0]), sizes), value.shape)
 
     def cost(left_flipped: bool, right: Value, m: int, n: int) -> int:
         padded = n + -n % _COLUMNS
@@ -32,6 +42,13 @@ def orient(value: Value, sizes: Sizes) -> Value:
     if turned < 0.8 * cost(flip_a, b, rows, columns):
         return _swap(_product(b, a, not flip_b, not flip_a))
     return _product(a, b, flip_a, flip_b)
+
+
+def _piece(depth: dims.Dim, rows: int) -> int | None:
+    """The length of the pieces to sum a very deep product in. XNNPACK would leave the cache."""
+    if not dims.is_static(depth) or depth < _DEEP:
+        return None
+    return next((n for n in range(512, max(2 * rows, 127), -1) if depth % n == 0), None)
 
 
 def _swap(x: Value) -> Value:

@@ -105,7 +105,9 @@ def _extreme(op: str, a: Value, b: Value) -> Value:
         if limit is not None and not math.isnan(limit):
             held = ops.clamp(x, low=limit) if op == "maximum" else ops.clamp(x, high=limit)
             return ops.expand(held, ops.broadcast_shapes(a.shape, b.shape))
-    return ops.add(ops.add(masks.raw(f"raw_{op}", a, b), _nan_or_zero(a)), _nan_or_zero(b))
+    # XNNPACK keeps a NaN in its second operand, unless broadcasting makes it swap the two.
+    result = ops.add(masks.raw(f"raw_{op}", a, b), _nan_or_zero(a))
+    return result if a.shape == b.shape else ops.add(result, _nan_or_zero(b))
 
 
 def _expand(x: Value, shape: dims.Shape) -> Value:

@@ -7,7 +7,7 @@ the tensors between nodes stay in our plan: a reshape is free, and equal nodes s
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +74,7 @@ class Node:
 
     kind: str
     operands: Sequence[Value]
-    fields: dict[str, Hashable] = field(default_factory=dict)
+    fields: Mapping[str, Hashable] = field(default_factory=dict)
     weights: Sequence[Value] = ()
     bounds: tuple[float, float] | None = None
     # Whether it works on the bits of floats as if they were int32.
@@ -106,7 +106,7 @@ def payload(
         values.append({"value": entry})
     ids = [index for index in range(len(values)) if index != count]
     fields: dict[str, Any] = {"c": _NO_ID} if node.kind in ("FullyConnected", "Conv") else {}
-    fields |= dict(zip("abcde", ids, strict=False)) | {"out": count} | node.fields
+    fields |= dict(zip("abcde", ids, strict=False)) | {"out": count, **node.fields}
     bounds = node.bounds and {"low": node.bounds[0], "high": node.bounds[1]}
     constants = [
         {"offset": 2**64 - 1, "size": weight["array"].nbytes, "named_key": key}

@@ -174,6 +174,7 @@ def _read(view: memoryview, with_plans: bool) -> Pte:
                 require(index < len(inline) and inline[index]["data"], "a delegate has no data")
                 pte.payloads.append(inline[index]["data"])
             delegate["processed"] = {"location": schema.IN_SEGMENT, "index": len(pte.payloads) - 1}
+    _check_arenas(pte.plans)
     return pte
 
 
@@ -187,7 +188,6 @@ def _check_plan(plan: Table, pte: Pte) -> None:
         all(0 <= index < count for index in (*plan["inputs"], *plan["outputs"])),
         "a method refers to a value that it lacks",
     )
-    ends = [0] * len(arenas)
     for tensor in schema.tensors(plan):
         sizes, order = tensor["sizes"], tensor["dim_order"]
         require(
@@ -207,15 +207,19 @@ def _check_plan(plan: Table, pte: Pte) -> None:
                 0 < place[0] < len(arenas) and place[1] + size <= arenas[place[0]],
                 "a tensor lies outside its method's memory",
             )
-            ends[place[0]] = max(ends[place[0]], place[1] + size)
         if index and not schema.is_external(tensor):
             blocks = pte.constants if place is None else pte.mutable
             require(
                 index < len(blocks) and size <= len(blocks[index]),
                 "it claims more data than it holds",
             )
-    # Methods may size an arena for one another's tensors, so only the absurd can be refused.
+
+
+def _check_arenas(plans: list[Table]) -> None:
+    """The runtime would allocate and fill whatever a damaged size says."""
+    used = sum(schema.nbytes(t) for plan in plans for t in schema.tensors(plan))
+    sizes = [size for plan in plans for size in plan["non_const_buffer_sizes"][1:]]
     require(
-        all(0 <= size < end + 2**34 for size, end in zip(arenas[1:], ends[1:], strict=True)),
+        all(0 <= size < 2 * used + 2**26 for size in sizes),
         "a method asks for far more memory than it uses",
     )

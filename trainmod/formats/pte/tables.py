@@ -24,7 +24,7 @@ _NUMBERS = {"Int": "int64", "Double": "float64", "Bool": "bool"}
 
 def write(method: str, gradients_index: int, fqns: Sequence[str]) -> list[Table]:
     """The three constant methods that describe a training method."""
-    columns = (
+    columns: tuple[list[tuple[str, object]], ...] = (
         [("Int", gradients_index)],
         [("Int", gradients_index + len(fqns))],
         [("String", fqn) for fqn in fqns],
