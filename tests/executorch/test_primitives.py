@@ -101,7 +101,7 @@ def test_the_quicker_forms_that_only_gradients_use(graph, shape, tmp_path):
     }
     results = {name: ops.cast(mask, FLOAT) for name, mask in masks.items()}
     results |= {"exp": ops.exp(a), "maximum": ops.maximum(a, b)}
-    results |= {"erf": ops.unary("erf", ops.mul(y, b)), "sign": ops.unary("sign", y)}
+    results |= {"erf": ops.unary("erf", ops.mul(y, b))}
     for rows in (50, 3000):
         results[f"rows {rows}"] = ops.add_rows(ops.full((rows, 9), 0.0), ids, graph.floats(700, 9))
     with pytest.MonkeyPatch.context() as patch:

@@ -72,9 +72,9 @@ def _check_memory(pte: container.Pte) -> None:
     needed = max(sum(plan["non_const_buffer_sizes"]) for plan in pte.plans)
     if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise ExportError(
-            f"ExecuTorch would set aside {needed / 1e9:.0f} GB for the largest batch, which is more "
-            "than this machine has. Export with a smaller batch, or give each torch.export.Dim in "
-            "dynamic_shapes a smaller max=."
+            f"ExecuTorch would set aside {needed / 1e9:.0f} GB for the largest batch, which is "
+            "more than this machine has. Export with a smaller batch, or give each "
+            "torch.export.Dim in dynamic_shapes a smaller max=."
         )
 
 

@@ -23,7 +23,6 @@ from trainmod.formats.pte.container import Pte
 _PRIMITIVES = {"+": "add", "*": "mul", "//": "floordiv", "%": "mod"}
 _PRIMITIVES |= {"max": "sym_max", "min": "sym_min"}
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
-_LISTS = {tuple: "IntList", list: "TensorList", kernels.Indices: "OptionalTensorList"}
 _EVERY_OUTPUT = -1
 
 
@@ -172,7 +171,7 @@ class Emitter:
         if isinstance(argument, Value):
             return self.tensor(argument)
         if isinstance(argument, tuple | list):
-            kind = _LISTS[type(argument)]
+            kind = "IntList" if isinstance(argument, tuple) else "TensorList"
             fields: Table = {"items": tuple(map(self._argument, argument))}
         elif argument is None:
             kind, fields = "Null", {}

@@ -12,10 +12,6 @@ from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.value import BOOL, FLOAT, UNARY, Value
 
 
-class Indices(list[Value]):
-    """A list of tensors, as the type whose entries may be absent."""
-
-
 @dataclass(frozen=True)
 class Kernel:
     """A call of `name` on `args`, and then on the result.
@@ -194,8 +190,6 @@ def _kernel(value: Value) -> Kernel:
         case "scatter", [x, index, source]:
             name = "scatter_add.out" if attrs["add"] else "scatter.src_out"
             return Kernel(name, (x, attrs["axis"], index, source), in_place=True)
-        case "put_rows", [x, index, source]:
-            return Kernel("aten::index_put_", (x, Indices([index]), source, False))
     raise NotImplementedError(f"{value.op} is not a primitive that ExecuTorch can run")
 
 

@@ -40,15 +40,15 @@ def _compare(op: str, a: Value, b: Value) -> Value:
     if op == "le":
         return ops.sub(1.0, _compare("lt", b, a))
     if op == "eq":
-        return ops.sub(1.0, is_positive(ops.abs_(_minus(a, b))))
-    return is_positive(_minus(b, a))
+        return ops.sub(1.0, _is_positive(ops.abs_(_minus(a, b))))
+    return _is_positive(_minus(b, a))
 
 
 def _minus(a: Value, b: Value) -> Value:
     return a if b.rank == 0 and ops.scalar_of(b) == 0 else ops.sub(a, b)
 
 
-def is_positive(x: Value) -> Value:
+def _is_positive(x: Value) -> Value:
     return ops.unary("ceil", ops.clamp(x, 0, 1))
 
 
@@ -96,7 +96,7 @@ def _between(above: Value, below: Value) -> Value | None:
     if above.op != "lt" or below.op != "lt" or above.inputs[1] is not below.inputs[0]:
         return None
     (low, x), high = above.inputs, below.inputs[1]
-    return is_positive(raw("raw_minimum", _minus(x, low), _minus(high, x)))
+    return _is_positive(raw("raw_minimum", _minus(x, low), _minus(high, x)))
 
 
 def raw(op: str, a: Value, b: Value) -> Value:

@@ -178,8 +178,6 @@ def _homes(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, 
             for part in value.inputs:
                 homes[origin(part)] = block, offset
                 offset += dims.numel(part.shape) * part.dtype.itemsize
-        elif value.op == "put_rows":  # it changes its first operand, which nothing else reads
-            homes[value.inputs[0]] = homes.setdefault(value, (_Block(), 0))
     for value in steps:
         start = offset_in_input(value)
         if start is not None:

@@ -15,7 +15,7 @@ from trainmod.exporter.ir.value import FLOAT, Value
 
 # From this many entries, several XNNPACK calls are quicker than one scalar kernel.
 _LARGE = 512
-# The most rows, or indices, for which a product with a mask is quicker than a scatter.
+# The most rows for which a product with a mask is quicker than a scatter.
 _MOST_ROWS = 2048
 
 
@@ -40,11 +40,9 @@ class Rewriter:
         match value.op, value.inputs:
             case "where", [condition, a, b]:
                 return masks.select(condition, a, b)
-            # The next three may differ for NaN, which then is in the outputs already.
+            # The next two may differ for NaN, which then is in the outputs already.
             case "cast", [condition] if backward and masks.has_float_form(condition):
                 return masks.as_float(condition)
-            case "sign", [x] if backward and x.op == "clamp" and x["low"] >= 0:
-                return masks.is_positive(x)
             case "maximum" | "minimum", [a, b] if backward:
                 return masks.raw(f"raw_{value.op}", a, b)
             case "maximum" | "minimum", [a, b]:
@@ -70,22 +68,20 @@ class Rewriter:
             case "slice", [x] if value["step"] > 1:
                 steps = ops.mul(ops.arange(value.shape[value["axis"]]), value["step"])
                 return ops.take(x, ops.add(steps, value["start"]), value["axis"])
-            case "add_rows", [x, index, source] if backward:
-                return self._add_rows(x, index, source)
+            case "add_rows", [x, index, source] if backward and self._is_short(x, index):
+                return _add_rows(x, index, source)
         return None
 
-    def _add_rows(self, x: Value, index: Value, source: Value) -> Value | None:
-        rows, count = self._sizes.bound(x.shape[0]), self._sizes.count(index)
-        if min(rows, count) > _MOST_ROWS or rows > 2**24 or not dims.is_static(*x.shape):
-            return None
-        ids = ops.cast(index, FLOAT)
-        targets = ops.cast(ops.arange(rows), FLOAT) if rows <= count else ids
-        distance = ops.abs_(ops.sub(ops.along(targets, 0, 2), ops.along(ids, 1, 2)))
-        sums = ops.matmul(ops.clamp(ops.sub(1.0, distance), 0), source)
-        if rows > count:  # each index now has the whole sum for its row, so repeats do no harm
-            zeros = Value("fill", (), x.shape, FLOAT, value=0.0)
-            sums = Value("put_rows", (zeros, index, sums), x.shape, FLOAT)
-        return sums if ops.scalar_of(x) == 0 else ops.add(x, sums)
+    def _is_short(self, table: Value, index: Value) -> bool:
+        rows = self._sizes.bound(table.shape[0])
+        return rows <= _MOST_ROWS and rows * self._sizes.count(index) <= 2**24
+
+
+def _add_rows(x: Value, index: Value, source: Value) -> Value:
+    rows, ids = ops.cast(ops.arange(x.shape[0]), FLOAT), ops.cast(index, FLOAT)
+    distance = ops.abs_(ops.sub(ops.along(rows, 0, 2), ops.along(ids, 1, 2)))
+    sums = ops.matmul(ops.clamp(ops.sub(1.0, distance), 0), source)
+    return sums if ops.scalar_of(x) == 0 else ops.add(x, sums)
 
 
 def comparisons(value: Value, sizes: Sizes) -> Value | None:

@@ -177,6 +177,6 @@ def _arguments(values: Sequence[Table], instructions: Sequence[Table]) -> set[in
     used = {index for entry in instructions for index in entry["instr_args"][1]["args"]}
     for index in list(used):
         kind, value = values[index]["val"]
-        if kind in ("IntList", "TensorList", "OptionalTensorList"):
+        if kind in ("IntList", "TensorList"):
             used.update(value["items"])
     return used
