@@ -45,7 +45,7 @@ def random_step(rng, x, pool):
     axis = int(rng.integers(x.rank))
     size = x.shape[axis]
     start = int(rng.integers(size))
-    twin = [y for y in pool if y.shape == x.shape][0]
+    twin = next(y for y in pool if y.shape == x.shape)
     steps = [
         lambda: ops.transpose(x, rng.permutation(x.rank)),
         lambda: ops.reshape(x, rng.permutation(x.shape)),
