@@ -15,6 +15,7 @@ import trainmod
 from tests.support import ROOT, SUFFIXES
 from tests.unit import onnx_programs as programs
 from trainmod import ArtifactError, InputError
+from trainmod.backends import ort_session
 from trainmod.backends.ort_runtime import runtime
 from trainmod.formats import (
     atomic,
@@ -65,10 +66,15 @@ def assert_steps_rightly(module, program, method="forward", batch=BATCH):
 
 
 @pytest.fixture
-def small_limits(monkeypatch):
+def mapped(monkeypatch):
+    monkeypatch.setattr(blob, "MAP_ABOVE", 0)
+    monkeypatch.setattr(ort_session, "_PACK_UP_TO", 0)
+
+
+@pytest.fixture
+def small_limits(mapped, monkeypatch):
     monkeypatch.setattr(onnx_wire, "INLINE_LIMIT", 50_000)
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 50_000)
-    monkeypatch.setattr(blob, "MAP_ABOVE", 0)
 
 
 def test_the_first_version_still_loads(onnx_backend):
@@ -155,8 +161,7 @@ def test_large_weights_go_to_external_data(write, small_limits, tmp_path):
         trainmod.load(path)
 
 
-def test_mapped_weights_outlive_their_files_name(write, monkeypatch):
-    monkeypatch.setattr(blob, "MAP_ABOVE", 0)
+def test_mapped_weights_outlive_their_files_name(write, mapped):
     program = programs.build(rows=BIG)
     path = write(program)
     module = trainmod.load(path)
@@ -166,8 +171,7 @@ def test_mapped_weights_outlive_their_files_name(write, monkeypatch):
     assert_steps_rightly(module, program, "bias_only")
 
 
-def test_a_mapped_file_that_is_cut_short_raises_instead_of_crashing(write, monkeypatch, tmp_path):
-    monkeypatch.setattr(blob, "MAP_ABOVE", 0)
+def test_a_mapped_file_that_is_cut_short_raises_instead_of_crashing(write, mapped, tmp_path):
     path = write(programs.build(rows=BIG))
     module = trainmod.load(path)
     module.execute_forward_backward("forward", BATCH)

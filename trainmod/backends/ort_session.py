@@ -15,14 +15,18 @@ from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError
 from trainmod.formats import onnx_edit as edit
 from trainmod.formats import onnx_wire as wire
-from trainmod.formats.blob import is_view
+from trainmod.formats.blob import SMALL, is_view
 from trainmod.formats.manifest import Port
 from trainmod.formats.onnx_graphs import LoadedProgram, Runnable
+from trainmod.formats.onnx_proto import GraphProto
 from trainmod.formats.ort_guards import GUARD
 from trainmod.signature import quoted
 
 # Up to this size, copying to or from an array that stays bound is quicker than binding a new one.
 _COPY_BELOW = 64 << 10
+# Bytes of constants, and of those that are convolution weights.
+_PACK_UP_TO = 16 << 20
+_PACK_KERNELS_UP_TO = 128 << 20
 # Multiply-adds in an operator. Sharing out a smaller one costs more than it saves.
 _THREADS_PAY_ABOVE = 2_000_000
 
@@ -66,15 +70,33 @@ def _serialized(
     """The model that computes just `outputs`, and the weights that it takes as further inputs."""
     model, needed = edit.pruned(runnable.model, outputs)
     constants = {name: array for name, array in program.constants.items() if name in needed}
-    # The runtime would copy an initializer, so mapped weights are inputs, as trained ones are.
-    fed = {name: array for name, array in program.state.items() if name in needed}
-    fed |= {name: array for name, array in constants.items() if is_view(array)}
+    inline = _initializers(model.graph, constants)
+    weights = program.state | constants
+    fed = {name: array for name, array in weights.items() if name in needed and name not in inline}
     ports = dict(inputs) | {name: edit.array_port(name, array) for name, array in fed.items()}
     model.graph.input.extend(edit.value_info(name, port) for name, port in ports.items())
     for name in outputs:
         model.graph.output.add(name=name)
-    inline = {name: array for name, array in constants.items() if name not in fed}
-    return b"".join(wire.pieces(model, inline)), fed
+    for blob in program.blobs:
+        blob.check_unchanged()
+    data = b"".join(wire.pieces(model, inline))
+    for blob in program.blobs:
+        blob.evict()
+    return data, fed
+
+
+def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, Array]:
+    """The constants for the runtime to fold and pack. The rest are inputs, as trained weights are.
+
+    An initializer takes up to four times its size: it is copied, and packed once for each use.
+    """
+    if sum(array.nbytes for array in constants.values()) <= _PACK_UP_TO:
+        return constants
+    # Only with constant weights does a convolution get the runtime's blocked, fused kernels.
+    kernels = {name for node in graph.node if node.op_type == "Conv" for name in node.input[1:]}
+    if sum(constants[name].nbytes for name in kernels & constants.keys()) > _PACK_KERNELS_UP_TO:
+        kernels = set()
+    return {n: array for n, array in constants.items() if array.nbytes <= SMALL or n in kernels}
 
 
 def _open(model: bytes, options: Options, grain: int | None) -> Any:
