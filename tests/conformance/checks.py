@@ -19,6 +19,9 @@ def assert_close(actual, expected, *, tolerance=1e-4):
     floor = 1e-6 * max((np.abs(array).max() for array in expected.values()), default=0)
     for name, array in expected.items():
         assert actual[name].shape == array.shape, name
+        if array.dtype.kind != "f":
+            np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
+            continue
         allowed = max(tolerance * np.abs(array).max(), floor)
         np.testing.assert_allclose(
             actual[name], array, rtol=0, atol=allowed, equal_nan=False, err_msg=name
@@ -112,6 +115,16 @@ def run_stock(path, inputs):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     assert [port.name for port in session.get_inputs()] == list(inputs)
     return session.run(None, inputs)
+
+
+def in_memory(path):
+    if path.is_file():
+        return path.read_bytes()
+    return trainmod.OrtArtifacts(
+        checkpoint=(path / "checkpoint").read_bytes(),
+        training_model=(path / "training_model.onnx").read_bytes(),
+        eval_model=(path / "eval_model.onnx").read_bytes(),
+    )
 
 
 def inference_path(case, folder):

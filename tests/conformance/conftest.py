@@ -3,7 +3,7 @@ import pytest
 from tests.conformance.recordings import Recordings
 
 # The models whose training steps draw no random numbers, so that PyTorch's answers are exact.
-REPEATABLE = ("classifier", "recurrent", "batchnorm", "tagger", "regressor", "two_methods")
+REPEATABLE = ("classifier", "recurrent", "batchnorm", "tagger", "regressor", "echo", "two_methods")
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +32,7 @@ batchnorm = case_fixture("batchnorm")
 dropout = case_fixture("dropout")
 tagger = case_fixture("tagger")
 regressor = case_fixture("regressor")
+echo = case_fixture("echo")
 two_methods = case_fixture("two_methods")
 
 

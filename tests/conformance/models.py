@@ -171,6 +171,29 @@ def regressor():
     return {"forward": Method(Regressor(), batch, ("loss",), options)}
 
 
+class Echo(nn.Module):
+    """Its outputs are not all new float tensors, so a runtime may be tempted to alias them."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+        self.head = nn.Linear(3, 4)
+
+    def forward(self, x, strength, ignored):
+        scores = self.head(x) / self.temperature
+        loss = strength * (scores - 1).square().mean()
+        return loss, scores, scores, scores.argmax(1), scores > 0, x, self.head.bias, torch.ones(2)
+
+
+def echo():
+    def batch(_):
+        return torch.randn(5, 3), torch.rand(()), torch.randint(9, (2,))
+
+    names = ("loss", "scores", "again", "choice", "positive", "same_x", "bias", "constant")
+    options = {"inference_outputs": ("choice", "bias")}
+    return {"forward": Method(Echo(), batch, names, options)}
+
+
 class Classify(nn.Module):
     def __init__(self, encoder):
         super().__init__()

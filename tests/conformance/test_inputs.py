@@ -119,6 +119,13 @@ def test_torch_tensors_are_taken_in_any_layout(batchnorm):
             module.execute_forward_backward("forward", (image.to("meta"), label))
 
 
+def test_a_python_number_is_taken_for_a_scalar_input(echo):
+    x, strength, ignored = echo.batch
+    with echo.load() as module:
+        outputs = module.execute_forward_backward("forward", (x, float(strength), ignored))
+    assert_outputs(outputs, echo.steps[0].outputs)
+
+
 def test_a_mask_of_zeros_and_ones_is_taken_as_bool_but_a_two_is_not(tagger):
     tokens, mask, labels = tagger.batch
     with tagger.load() as module:

@@ -13,6 +13,7 @@ from tests.conformance.checks import (
     assert_identical,
     assert_outputs,
     contents,
+    in_memory,
     optimizer_for,
     refused,
     run_python,
@@ -27,16 +28,6 @@ def assert_steps_rightly(module, case):
     step = case.steps[0]
     assert_outputs(module.execute_forward_backward("forward", step.inputs), step.outputs)
     assert_close(module.named_gradients(), step.gradients)
-
-
-def in_memory(path):
-    if path.is_file():
-        return path.read_bytes()
-    return trainmod.OrtArtifacts(
-        checkpoint=(path / "checkpoint").read_bytes(),
-        training_model=(path / "training_model.onnx").read_bytes(),
-        eval_model=(path / "eval_model.onnx").read_bytes(),
-    )
 
 
 @pytest.mark.parametrize("form", [str, in_memory])

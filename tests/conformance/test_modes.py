@@ -144,6 +144,13 @@ def test_predict_gives_the_outputs_asked_for_in_that_order(module, classifier):
         assert_outputs(outputs, {name: expected[name] for name in names})
 
 
+def test_predict_gives_the_exported_inference_outputs_by_default(echo):
+    expected = echo.steps[0].eval_outputs
+    with echo.load() as module:
+        outputs = module.predict("forward", echo.batch[:1])
+    assert_outputs(outputs, {name: expected[name] for name in ("choice", "bias")})
+
+
 def test_predict_refuses_an_unknown_output(module, classifier):
     with refused(InputError, "nonsense", "logits"):
         module.predict("forward", classifier.batch[:1], outputs=("nonsense",))

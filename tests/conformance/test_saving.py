@@ -13,6 +13,7 @@ from tests.conformance.checks import (
     assert_outputs,
     contents,
     copied,
+    in_memory,
     inference_path,
     optimizer_for,
     refused,
@@ -23,7 +24,6 @@ from tests.conformance.checks import (
     train,
     unchanged,
 )
-from tests.conformance.test_loading import in_memory
 from trainmod import ArtifactError, InputError
 
 
@@ -77,6 +77,15 @@ def test_an_inference_model_keeps_dynamic_shapes_and_captured_outputs(tagger, tm
     for step in tagger.steps[:5]:
         outputs = run_stock(path, {"tokens": step.inputs[0], "mask": step.inputs[1]})
         assert_outputs(outputs, {name: step.eval_outputs[name] for name in ("logits", "encoder")})
+
+
+def test_an_inference_model_can_give_integers_and_todays_weights(echo, tmp_path):
+    path = inference_path(echo, tmp_path)
+    with echo.load() as module:
+        replay(echo, module, "SGD")
+        module.export_inference(path)
+    expected = {name: echo.runs["SGD"].eval_outputs[name] for name in ("choice", "bias")}
+    assert_outputs(run_stock(path, {"x": echo.batch[0]}), expected)
 
 
 def test_an_inference_model_drops_nothing(dropout, tmp_path):
@@ -182,12 +191,10 @@ def interrupted_saves(recordings, backend, tmp_path_factory):
 def age(attempt):
     """Which save the destination now holds, whole: "old", "new", or None if there is nothing."""
     path = Path(attempt["path"])
-    # A killed save may leave its temporary files, which are hidden.
-    found = {name: data for name, data in contents(path).items() if name[:1] != "." or name == "."}
     if not path.exists():
         return None
     for name in ("old", "new"):
-        if found == contents(path.parent.parent / name / path.name):
+        if contents(path) == contents(path.parent.parent / name / path.name):
             return name
     pytest.fail(f"neither the old save nor the new one: {attempt}")
 

@@ -53,7 +53,10 @@ def test_the_signature_describes_the_step(case):
         for step in case.steps:
             signature = module.signature(step.method)
             inputs = dict(zip(case.input_names[step.method], step.inputs, strict=True))
-            outputs = {name: array.astype(np.float32) for name, array in step.outputs.items()}
+            outputs = {
+                name: array.astype(np.float32) if array.dtype.kind == "f" else array
+                for name, array in step.outputs.items()
+            }
             assert_describes(signature.inputs, inputs)
             assert_describes(signature.eval_inputs, inputs)
             assert_describes(signature.outputs, outputs)
@@ -92,6 +95,25 @@ def test_writing_to_an_output_disturbs_nothing(module, classifier):
     with unchanged(module):
         for array in module.execute_forward_backward("forward", classifier.batch):
             array[...] = np.nan
+    assert_close(module.named_gradients(), classifier.steps[0].gradients)
+
+
+@pytest.mark.parametrize("call", ["execute_forward_backward", "evaluate"])
+def test_an_output_that_is_an_input_a_weight_or_a_constant_is_a_copy(echo, call):
+    step = echo.steps[0]
+    with echo.load() as module:
+        outputs = getattr(module, call)("forward", step.inputs)
+        arrays = [*outputs, *step.inputs, *module.named_parameters().values()]
+        assert not any(np.shares_memory(*pair) for pair in combinations(arrays, 2))
+        outputs["constant"][...] = 0
+        assert_outputs(getattr(module, call)("forward", step.inputs), step.outputs)
+
+
+def test_a_step_on_nan_leaves_no_trace_in_the_next(module, classifier):
+    x, label = classifier.batch
+    assert np.isnan(module.execute_forward_backward("forward", (x * np.nan, label))["loss"])
+    outputs = module.execute_forward_backward("forward", (x, label))
+    assert_outputs(outputs, classifier.steps[0].outputs)
     assert_close(module.named_gradients(), classifier.steps[0].gradients)
 
 
