@@ -45,6 +45,8 @@ class _Matched(TorchDispatchMode):
         return torch.tensor(evaluate_graph([draw], {RANDOM_STATE: self._random_state})[0])
 
     def _widen(self, x: Any) -> Any:
+        if x is torch.complex64 or (isinstance(x, Tensor) and x.dtype == torch.complex64):
+            return x.to(torch.complex128) if isinstance(x, Tensor) else torch.complex128
         if x is torch.float32 or (isinstance(x, Tensor) and x.dtype == torch.float32):
             return x.to(self._floats) if isinstance(x, Tensor) else self._floats
         return x

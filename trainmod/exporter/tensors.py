@@ -28,5 +28,7 @@ def widened(dtype: torch.dtype, floats: torch.dtype = torch.float32) -> torch.dt
 
 def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """C-ordered. It shares the tensor's memory where it can, so it must not be written to."""
+    if tensor.is_complex() and not tensor.requires_grad:
+        tensor = torch.view_as_real(tensor.resolve_conj())
     numpy_dtype(tensor.dtype)
     return tensor.detach().to("cpu", widened(tensor.dtype)).contiguous().numpy()

@@ -82,6 +82,12 @@ def _trace(
             tracer.bind(inputs[-1], values[name])
         with borrowed(call.model, tensors, evaluate=evaluate), tracer:
             outputs, captured = call.run(inputs)
+            for name, x in (*outputs, *captured.items()):
+                if x.is_complex():
+                    raise ExportError(
+                        f"output {name!r} is complex, and outputs must be real. Return "
+                        "torch.view_as_real of it."
+                    )
             result = Trace(
                 values,
                 [(name, tracer.read(x)) for name, x in outputs],

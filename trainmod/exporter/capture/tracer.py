@@ -28,7 +28,7 @@ from trainmod.exporter.capture.location import Location, frames_from, locate
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.ir import ops, random
 from trainmod.exporter.ir.value import FLOAT, Value
-from trainmod.exporter.rules import Result
+from trainmod.exporter.rules import Result, complex_numbers
 from trainmod.exporter.tensors import numpy_dtype, to_array
 
 aten = torch.ops.aten
@@ -141,8 +141,8 @@ class Tracer(TorchDispatchMode):
             # It is an error only if a result turns out to be needed.
             message = self._refusal(func, str(error))
             for x in tensors:
-                dtype = FLOAT if x.is_complex() else numpy_dtype(x.dtype)
-                self.bind(x, Value("refused", (), self._symbols.shape(x.shape), dtype, why=message))
+                result = self._result(x)
+                self.bind(x, Value("refused", (), result.shape, result.dtype, why=message))
         return out
 
     def _run_fake(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
@@ -157,16 +157,15 @@ class Tracer(TorchDispatchMode):
 
     def _apply_rule(self, func: OpOverload, args: Sequence[Any], kwargs: Any, out: Any) -> bool:
         rule = rules.RULES.get(func._schema.name)
+        given = _in_schema_order(func, args, kwargs)
+        if complex_numbers.involves(given, out):
+            rule = complex_numbers.rule_for(func._schema.name, given, out)
         if rule is None:
             return False
-        given = _in_schema_order(func, args, kwargs)
         operands = self._translate(given)
         several = isinstance(out, tuple | list)
         outs = list(out) if several else [out]
-        expected = [
-            None if x is None else Result(self._symbols.shape(x.shape), numpy_dtype(x.dtype))
-            for x in outs
-        ]
+        expected = [None if x is None else self._result(x) for x in outs]
 
         def run(operands: Sequence[Any]) -> Any:
             values = rule(expected if several else expected[0], *operands)
@@ -191,6 +190,11 @@ class Tracer(TorchDispatchMode):
         for position, value in values[len(outs) :]:
             self._store(given[position], value)
         return True
+
+    def _result(self, x: Tensor) -> Result:
+        if x.is_complex():
+            return Result((*self._symbols.shape(x.shape), 2), FLOAT)
+        return Result(self._symbols.shape(x.shape), numpy_dtype(x.dtype))
 
     def _translate(self, x: Any) -> Any:
         if isinstance(x, Tensor):
@@ -226,11 +230,12 @@ class Tracer(TorchDispatchMode):
             if func.is_view:
                 self._cells[id(tensor)] = (tensor, self._cell(source))
             else:
-                result = Result(self._symbols.shape(tensor.shape), numpy_dtype(tensor.dtype))
-                self.bind(tensor, result.conform(self.read(source), func))
+                self.bind(tensor, self._result(tensor).conform(self.read(source), func))
 
     def _bind_strided(self, base: Tensor, out: Tensor) -> None:
         root, shape = self._cell(base).root, self._symbols.shape
+        if base.is_complex() or root.read().rank != len(root.strides):
+            raise NotImplementedError("it is given a complex tensor")
         view = strided_view(
             root, shape(out.shape), shape(out.stride()), *shape([out.storage_offset()])
         )

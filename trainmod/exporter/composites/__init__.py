@@ -20,6 +20,7 @@ from trainmod.exporter.composites import (
     formulas,
     grid_sample,
     masks,
+    matrices,
     modules,
     pooling,
     recurrent,
@@ -42,6 +43,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.ctc_loss.IntList: ctc.ctc_loss,
     aten.ctc_loss.Tensor: ctc.ctc_loss,
     **formulas.SUBSTITUTES,
+    **matrices.SUBSTITUTES,
     **pooling.SUBSTITUTES,
     **resampling.SUBSTITUTES,
 }

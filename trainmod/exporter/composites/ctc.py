@@ -18,7 +18,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def _path_sums(scores: Tensor, states: Tensor) -> Tensor:
-    """[time + 1, batch, states]: the log-probability of being in each state after so many frames."""
+    """[time + 1, batch, states]: the log-probability of each state after so many frames."""
     skip = torch.where(F.pad(states, (2, 0))[:, :-2] != states, 0.0, _NEVER)
     first = torch.where(torch.arange(states.shape[1]) == 0, 0.0, _NEVER)
     sums, frames = [first.expand(states.shape)], scores.shape[0]

@@ -3,6 +3,7 @@
 from trainmod.exporter.rules import (  # noqa: F401
     activations,
     borders,
+    complex_numbers,
     convolution,
     indexing,
     losses,
@@ -19,4 +20,4 @@ from trainmod.exporter.rules import (  # noqa: F401
 )
 from trainmod.exporter.rules.registry import DECOMPOSITIONS, RULES, Result
 
-__all__ = ["DECOMPOSITIONS", "RULES", "Result"]
+__all__ = ["DECOMPOSITIONS", "RULES", "Result", "complex_numbers"]
