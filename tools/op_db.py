@@ -33,15 +33,15 @@ from trainmod.exporter import randomness
 from trainmod.exporter.calling import Call
 from trainmod.exporter.oracle import run_eagerly
 
-BACKENDS = ("onnxruntime", "onnxruntime-training", "executorch")
-SECONDS_PER_SAMPLE = 180
+BACKENDS = {"executorch": ".pte", "onnxruntime": ".onnx", "onnxruntime-training": ""}
+SECONDS_PER_ENTRY = 600
 VERDICTS = ("wrong", "refused", "right", "skipped")
 GROUPS = {
     "`nn.functional.*`": r"nn\.functional\.",
-    "Fourier transforms and complex numbers": r"fft\.|i?stft|complex|polar|view_as_complex",
+    "Fourier transforms and complex numbers": r"fft\.|i?stft|complex|polar|view_as_complex|c(double|float|half)",
     "Sparse tensors": r"(to_)?sparse|_segment_reduce",
     "Linear algebra": r"linalg\.|cholesky|lu($|_)|svd|qr|ormqr|pca_|pinverse|triangular_solve"
-    r"|logdet|matrix_exp",
+    r"|logdet|matrix_exp|norm\.nuc",
     "Element-wise, reduction, indexing, shape and products": r"",
 }
 
@@ -66,8 +66,7 @@ class Sample(nn.Module):
             self.leaves[i] = Tensor
         self.anchor = nn.Parameter(torch.ones(()))
 
-    def forward(self, *inputs):
-        given = iter(inputs)
+    def forward(self, given):
         leaves = [
             (getattr(self, f"t{i}") if hasattr(self, f"t{i}") else next(given)).clone()
             if x is Tensor
@@ -85,6 +84,18 @@ class Sample(nn.Module):
                 weights = np.random.default_rng(n).uniform(0.5, 1.5, tuple(x.shape))
                 loss = loss + (x * torch.tensor(weights.astype(np.float32))).sum()
         return loss, *results
+
+
+class Samples(nn.Module):
+    def __init__(self, samples):
+        super().__init__()
+        self.samples = nn.ModuleList(samples)
+        self.inputs = [x for sample in self.samples for x in sample.inputs]
+
+    def forward(self, *inputs):
+        given = iter(inputs)
+        results = [sample(given) for sample in self.samples]
+        return sum(own[0] for own in results), [own[1:] for own in results]
 
 
 def entries():
@@ -105,7 +116,7 @@ def samples_of(entry, most):
     return [(int(i), samples[i]) for i in sorted(order[:most])]
 
 
-def difference(ours, exact, rounded, floor):
+def difference(ours, exact, rounded, floor=1e-6):
     """Why `ours` is not right, if it is not. NaN and infinity must be where PyTorch has them."""
     if ours.shape != exact.shape:
         return f"has shape {ours.shape}, not {exact.shape}"
@@ -136,53 +147,55 @@ def answers(model, state):
         return rounded, rounded
 
 
-def judge(model, backend, folder):
-    try:
-        path = trainmod.export(
-            model, tuple(model.inputs), folder / "model", backend=backend, verify=False
-        )
-    except trainmod.ExportError as error:
-        return "refused", str(error)
-    with trainmod.load(path, backend=backend, seed=0, threads=1) as module:
+def misses(model, path):
+    with trainmod.load(path, seed=0, threads=1) as module:
         state = {name: array.copy() for name, array in module._state().items()}
         outputs = module.execute_forward_backward("forward", [x.numpy() for x in model.inputs])
-        gradients = module.named_gradients()
         exact, rounded = answers(model, state)
-        floor = 1e-6 * max(1.0, *map(largest, exact.gradients.values()))
-        found = {
-            f"output {i}": difference(outputs[i], exact.outputs[i], rounded.outputs[i], 1e-6)
-            for i in range(1, len(exact.outputs))
-        } | {
-            f"gradient {name}": difference(x, exact.gradients[name], rounded.gradients[name], floor)
-            for name, x in gradients.items()
-        }
-    misses = [f"{what} {why}" for what, why in found.items() if why]
-    return ("wrong", "; ".join(misses)) if misses else ("right", "")
+        for i in range(1, len(exact.outputs)):
+            if why := difference(outputs[i], exact.outputs[i], rounded.outputs[i]):
+                yield f"output {i} {why}"
+        for name, x in module.named_gradients().items():
+            # A gradient that is truly zero is held to the scale of its sample's others.
+            own = [g for n, g in exact.gradients.items() if n.split(".")[:2] == name.split(".")[:2]]
+            floor = 1e-6 * max(1.0, *map(largest, own))
+            if why := difference(x, exact.gradients[name], rounded.gradients[name], floor):
+                yield f"gradient {name} {why}"
 
 
-def check(entry, sample, backend, as_buffers):
-    try:
-        model = Sample(entry, sample, as_buffers)
-        with randomness.seeded(0):
-            model(*model.inputs)[0].backward()
-    except Exception as error:
-        return "skipped", f"PyTorch fails: {error}"
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            return judge(model, backend, Path(folder))
-    except Exception as error:
-        return "wrong", f"{type(error).__name__}: {error}"
+def judge(samples, backend):
+    model = Samples(samples)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{BACKENDS[backend]}")
+        try:
+            trainmod.export(model, tuple(model.inputs), path, verify=False)
+            why = "; ".join(misses(model, path))
+        except Exception as error:
+            is_refusal = isinstance(error, trainmod.ExportError) and not path.exists()
+            return "refused" if is_refusal else "wrong", f"{type(error).__name__}: {error}"
+    return "wrong" if why else "right", why
+
+
+def check(entry, backend, options):
+    """An entry's samples as one model, which is quicker; if that is not right, each alone."""
+    samples, verdicts = {}, {}
+    for number, given in samples_of(entry, options.samples):
+        try:
+            sample = Sample(entry, given, options.buffers)
+            sample(iter(sample.inputs))[0].backward()
+            samples[number] = sample
+        except Exception as error:
+            verdicts[number] = "skipped", f"PyTorch fails: {error}"
+    if samples and judge(samples.values(), backend)[0] == "right":
+        verdicts |= dict.fromkeys(samples, ("right", ""))
+    else:
+        verdicts |= {number: judge([sample], backend) for number, sample in samples.items()}
+    return [{"sample": n, "verdict": v, "why": why[:400]} for n, (v, why) in verdicts.items()]
 
 
 def work(pipe, table, jobs, options):
-    """Say which sample is about to run, and then each job's result."""
     for name, backend in jobs:
-        results = []
-        for number, sample in samples_of(table[name], options.samples):
-            pipe.send(number)
-            verdict, why = check(table[name], sample, backend, options.buffers)
-            results.append({"sample": number, "verdict": verdict, "why": why[:400]})
-        pipe.send(results)
+        pipe.send(check(table[name], backend, options))
 
 
 def run(table, jobs, options):
@@ -193,18 +206,14 @@ def run(table, jobs, options):
         worker = context.Process(target=work, args=(theirs, table, jobs, options))
         worker.start()
         theirs.close()
-        number = None
         try:
             while jobs:
-                if not ours.poll(SECONDS_PER_SAMPLE):
+                if not ours.poll(SECONDS_PER_ENTRY):
                     raise EOFError
-                message = ours.recv()
-                if isinstance(message, int):
-                    number = message
-                else:
-                    yield jobs.pop(0), message
+                results = ours.recv()
+                yield jobs.pop(0), results
         except EOFError:
-            yield jobs.pop(0), [{"sample": number, "verdict": "wrong", "why": "crashed or hung"}]
+            yield jobs.pop(0), [{"sample": None, "verdict": "wrong", "why": "crashed or hung"}]
         finally:
             worker.kill()
             worker.join()
@@ -237,7 +246,7 @@ def report(done):
         for group, verdicts in groups.items():
             if names := [name for name, verdict in verdicts.items() if verdict == kind]:
                 print(f"\n{kind}, {group}: {', '.join(names)}")
-    print(f"\n{sum(map(len, by_entry.values()))} exports")
+    print(f"\n{sum(map(len, by_entry.values()))} samples, counted once for each backend")
     return any("wrong" in verdicts.values() for verdicts in groups.values())
 
 

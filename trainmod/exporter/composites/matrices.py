@@ -1,6 +1,6 @@
 """Determinants, inverses and factorisations of small matrices, unrolled a column at a time.
 
-Each is written in differentiable steps. None can report a singular matrix: it gives NaN or infinity.
+Each is written in differentiable steps. A singular matrix gives NaN or infinity, not an error.
 """
 
 from __future__ import annotations

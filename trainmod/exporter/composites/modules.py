@@ -1,4 +1,4 @@
-"""Python code in torch that reads a tensor's value where it need not, and what replaces it."""
+"""Python code in torch that reads values or hides its steps, and what replaces it in a trace."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributions import Distribution
-from torch.nn.modules import batchnorm, transformer
+from torch.nn.modules import batchnorm, linear_cross_entropy, transformer
 
 
 def _batch_norm(original: Callable[..., Tensor], layer: Any, input: Tensor) -> Tensor:
@@ -35,6 +35,14 @@ def _is_causal(original: Callable[..., bool], mask: Any, is_causal: Any = None, 
     return is_causal is True if isinstance(mask, Tensor) else original(mask, is_causal, *size)
 
 
+def _unchunked(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Any, classes: Any, *options: Any
+) -> Tensor:
+    reduction, ignored, *_ = options
+    logits = F.linear(x, weight, bias)
+    return F.cross_entropy(logits, target, classes, ignore_index=ignored, reduction=reduction)
+
+
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     original = getattr(owner, name)
@@ -48,9 +56,16 @@ def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     forward, detect = batchnorm._BatchNorm.forward, transformer._detect_is_causal_mask
+    chunked = "_linear_cross_entropy_batch_chunked"
     with (
         _replaced(batchnorm._BatchNorm, "forward", lambda m, input: _batch_norm(forward, m, input)),
         _replaced(transformer, "_detect_is_causal_mask", functools.partial(_is_causal, detect)),
+        _replaced(linear_cross_entropy, chunked, lambda *args: [_unchunked(*args)]),
+        _replaced(
+            linear_cross_entropy,
+            f"{chunked}_no_reduction",
+            lambda *args: _unchunked(*args[:5], "none", args[5]),
+        ),
         _replaced(Distribution, "_validate_args", False),
     ):
         yield

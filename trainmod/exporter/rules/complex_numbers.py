@@ -1,7 +1,7 @@
 """Complex tensors inside a model, as in rotary embeddings and spectrograms.
 
-The graph holds one as floats with a last axis of two, and a rule sees it as its two parts. A Fourier
-transform is a matrix product, which suits the few hundred points that a frame of audio has.
+The graph holds one as floats with a last axis of two, and a rule sees it as its two parts. A
+Fourier transform is a matrix product, which suits the few hundred points of a frame of audio.
 """
 
 from __future__ import annotations

@@ -22,9 +22,8 @@ def _batched(x: Value, rank: int) -> Value:
     return ops.with_rank(x, rank + 2)
 
 
-def _windows(
-    x: Value, pooled: dims.Shape, kernel: Any, stride: Any, padding: Any, dilation: Any
-) -> Windows:
+def _windows(x: Value, pooled: dims.Shape, *options: Any) -> Windows:
+    kernel, stride, padding, dilation = options
     rank = x.rank - 2
     return windows_of(x.shape[2:], pooled[-rank:], kernel, stride or kernel, padding, dilation)
 
