@@ -136,6 +136,13 @@ def test_frozen_layers_cost_no_backward_work():
     assert kinds(training_step(model, torch.randn(5, 4)))["matmul"] == 3
 
 
+def test_a_gelus_output_is_not_held_for_the_backward_pass():
+    values = walk(training_step(Around(nn.GELU()), torch.randn(5, 4)))
+    (gelu,) = (value for value in values if value.op == "gelu")
+    assert sum(gelu in value.inputs for value in values) == 1
+    assert kinds(values)["erf"] == 1
+
+
 class Convolutional(nn.Module):
     def __init__(self):
         super().__init__()

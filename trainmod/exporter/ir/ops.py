@@ -142,6 +142,10 @@ def gelu(x: Value, approximate: bool) -> Value:
     return Value("gelu", (x,), x.shape, FLOAT, approximate=approximate)
 
 
+def normal_cdf(x: Value) -> Value:
+    return add(mul(unary("erf", mul(x, math.sqrt(0.5))), 0.5), 0.5)
+
+
 def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     return Value("clamp", (x,), x.shape, FLOAT, low=float(low), high=float(high))
 

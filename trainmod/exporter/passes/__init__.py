@@ -17,6 +17,7 @@ from trainmod.exporter.passes.layout import sink_transposes
 from trainmod.exporter.passes.long_sums import stage_long_sums
 from trainmod.exporter.passes.pool_first import pool_first
 from trainmod.exporter.passes.random_draws import expand_draws
+from trainmod.exporter.passes.recompute import recompute_gelu
 from trainmod.exporter.passes.row_sums import expand_row_sums
 from trainmod.exporter.passes.simplify import simplify
 from trainmod.exporter.passes.small_factors import group_small_factors
@@ -51,6 +52,7 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         graphs,
         expand_image_operators,
         expand_row_sums,
+        recompute_gelu,
         simplify,
         sink_transposes,
         simplify,

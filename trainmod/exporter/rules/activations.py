@@ -58,9 +58,8 @@ def gelu_backward(out: Result, gradient: Value, x: Value, approximate: str) -> V
         inner = ops.mul(x, ops.add(ops.mul(square, 6 * beta * kappa), 2 * beta))
         return ops.mul(gradient, ops.add(s, ops.mul(inner, ops.mul(s, ops.sub(1.0, s)))))
     z = ops.mul(x, math.sqrt(0.5))
-    density = ops.exp(ops.sub(math.log(2 / math.sqrt(math.pi)), ops.mul(z, z)))
-    twice = ops.add(ops.unary("erf", z), ops.mul(z, density))
-    return ops.mul(gradient, ops.add(ops.mul(twice, 0.5), 0.5))
+    density = ops.exp(ops.sub(-math.log(math.pi) / 2, ops.mul(z, z)))
+    return ops.mul(gradient, ops.add(ops.mul(z, density), ops.normal_cdf(x)))
 
 
 def _along(op: str, x: Value, axis: int) -> Value:

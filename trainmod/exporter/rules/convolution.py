@@ -70,8 +70,8 @@ def convolve_backward(
     *geometry, transposed, _, groups, _ = options
     image, result = (gradient, x) if transposed else (x, gradient)
     windows = windows_of(image.shape[2:], result.shape[2:], weight.shape[2:], *geometry)
-    return [
-        (_forward if transposed else convolution.input_gradient)(gradient, weight, windows, groups),
-        convolution.weight_gradient(result, image, windows, groups),
-        ops.reshape(ops.reduce("sum", gradient, [0, *range(2, x.rank)]), (-1,)),
-    ]
+    # In this order, the windows kept from the forward pass are freed before new ones are made.
+    of_weight = convolution.weight_gradient(result, image, windows, groups)
+    of_bias = ops.reshape(ops.reduce("sum", gradient, [0, *range(2, x.rank)]), (-1,))
+    of_input = _forward if transposed else convolution.input_gradient
+    return [of_input(gradient, weight, windows, groups), of_weight, of_bias]

@@ -10,17 +10,13 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def _classes(x: Value, labels: Value, weights: Value | None, ignored: int) -> tuple[Value, ...]:
-    """Each example's class, whether it counts, and its weight, shaped to index `x`'s class axis."""
+    """Each example's class, whether it is ignored, and minus its weight, to index `x`'s classes."""
     axis = min(x.rank - 1, 1)
     labels = ops.reshape(labels, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     skipped = ops.eq(labels, ignored)
     index = ops.check(ops.where(skipped, 0, labels), x.shape[axis])
-    weight = ops.cast(ops.not_(skipped), FLOAT)
-    return (
-        index,
-        skipped,
-        weight if weights is None else ops.mul(weight, ops.take(weights, index, 0)),
-    )
+    factor = -1.0 if weights is None else ops.take(ops.neg(weights), index, 0)
+    return index, skipped, ops.where(skipped, 0.0, factor)
 
 
 def _total(x: Value) -> Value:
@@ -31,13 +27,15 @@ def _total(x: Value) -> Value:
 def nll_loss(
     outs: list[Result], x: Value, labels: Value, weights: Value | None, reduction: int, ignored: int
 ) -> list[Value]:
-    index, skipped, weight = _classes(x, labels, weights, ignored)
-    losses = ops.neg(ops.gather(x, index, min(x.rank - 1, 1)))
-    losses = ops.where(skipped, 0.0, losses if weights is None else ops.mul(losses, weight))
-    if reduction == _NONE:
-        return [ops.reshape(losses, outs[0].shape), _total(weight)]
-    loss = _total(losses)
-    return [ops.div(loss, _total(weight)) if reduction == _MEAN else loss, _total(weight)]
+    index, skipped, factor = _classes(x, labels, weights, ignored)
+    picked = ops.gather(x, index, min(x.rank - 1, 1))
+    picked = picked if weights is None else ops.mul(picked, ops.neg(factor))
+    picked = ops.where(skipped, 0.0, picked)
+    if reduction == _MEAN:
+        loss = ops.div(_total(picked), _total(factor))
+    else:
+        loss = ops.neg(_total(picked) if reduction == _SUM else ops.reshape(picked, outs[0].shape))
+    return [loss, ops.neg(_total(factor))]
 
 
 @rule("nll_loss_backward", "nll_loss2d_backward")
@@ -49,13 +47,13 @@ def nll_loss_backward(
     weights: Value | None,
     reduction: int,
     ignored: int,
-    total_weight: Value,
+    _: Value,
 ) -> Value:
-    index, skipped, weight = _classes(x, labels, weights, ignored)
-    if reduction == _NONE:
-        gradient = ops.reshape(gradient, index.shape)
-    elif reduction == _MEAN:
-        gradient = ops.div(gradient, total_weight)
-    gradient = ops.neg(gradient)
-    source = ops.where(skipped, 0.0, gradient if weights is None else ops.mul(gradient, weight))
+    index, skipped, factor = _classes(x, labels, weights, ignored)
+    if reduction == _MEAN:
+        gradient = ops.div(gradient, _total(factor))
+    else:
+        gradient = ops.neg(gradient if reduction == _SUM else ops.reshape(gradient, index.shape))
+    gradient = gradient if weights is None else ops.mul(gradient, ops.neg(factor))
+    source = ops.where(skipped, 0.0, gradient)
     return ops.scatter(ops.full(out.shape, 0.0), index, source, min(x.rank - 1, 1), add=True)
