@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
-from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.ir.value import Value
 from trainmod.exporter.rules.registry import Result, rule
 
 _NONE, _MEAN, _SUM = range(3)
