@@ -38,7 +38,8 @@ SECONDS_PER_ENTRY = 600
 VERDICTS = ("wrong", "refused", "right", "skipped")
 GROUPS = {
     "`nn.functional.*`": r"nn\.functional\.",
-    "Fourier transforms and complex numbers": r"fft\.|i?stft|complex|polar|view_as_complex|c(double|float|half)",
+    "Fourier transforms and complex numbers": r"fft\.|i?stft|complex|polar|view_as_complex"
+    r"|c(double|float|half)",
     "Sparse tensors": r"(to_)?sparse|_segment_reduce",
     "Linear algebra": r"linalg\.|cholesky|lu($|_)|svd|qr|ormqr|pca_|pinverse|triangular_solve"
     r"|logdet|matrix_exp|norm\.nuc",

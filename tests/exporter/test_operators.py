@@ -48,7 +48,7 @@ def masks(w, mask):
 def positions(w, index):
     written = w.clone()
     written[index] = w[:2].sin()
-    return [written, w.index_fill(1, index, w[0, 0]), w.take(index), w.unfold(1, 3, 2)]
+    return [written, w.index_fill(1, index.abs(), w[0, 0]), w.take(index), w.T.diagonal(-1)]
 
 
 def complex_numbers(w, audio):
@@ -73,7 +73,7 @@ def matrices(w, target):
 CASES = {
     ties: lambda: (torch.randint(-1, 2, (3, 40)).float(), torch.randint(3, (3, 40))),
     masks: lambda: (torch.randn(4, 6), torch.arange(24).view(4, 6) % 5 < 2),
-    positions: lambda: (torch.randn(4, 6), torch.tensor([-1, 1])),
+    positions: lambda: (torch.randn(4, 6), torch.tensor([-1, 2])),
     complex_numbers: lambda: (torch.randn(4, 6), torch.randn(24)),
     matrices: lambda: (torch.randn(4, 6), torch.randn(4)),
 }
@@ -117,7 +117,7 @@ def test_special_functions_hold_entry_by_entry_over_their_range(backend, tmp_pat
 INDEXED = {
     "take": lambda w, i: w[0].take(i),
     "index_fill": lambda w, i: w.index_fill(0, i, 1.0),
-    "scatter_reduce": lambda w, i: w[0].scatter_reduce(0, i, w[1], "amin"),
+    "scatter_reduce": lambda w, i: w[0].scatter_reduce(0, i, w[1, :2], "amin"),
     "embedding_bag": lambda w, i: F.embedding_bag(i[None], w),
     "offsets": lambda w, i: F.embedding_bag(torch.arange(3), w, i),
     "max_unpool": lambda w, i: F.max_unpool1d(w[None, :1, :2], i[None, None], 2),
@@ -141,6 +141,21 @@ def test_an_index_out_of_range_fails_the_step_and_harms_nothing(backend, tmp_pat
                 with pytest.raises(trainmod.TrainmodError):
                     module.execute_forward_backward("forward", (bad,))
         assert module.execute_forward_backward("forward", (good,))[0] == before
+
+
+def test_a_mixture_of_experts_routes_each_batch_afresh(backend, tmp_path):
+    def experts(w, rows, choices):
+        chosen, order = choices.sort(stable=True)
+        ends = torch.histc(chosen.float(), 3, 0, 2).cumsum(0, dtype=torch.int32)
+        return [F.grouped_mm(rows[order] * w[0, 0], w, offs=ends)]
+
+    model, rows = Expression(experts, torch.randn(3, 4, 4)), torch.randn(4, 4)
+    path = export(model, (rows, torch.tensor([0, 1, 2, 1])), tmp_path, backend)
+    batch = rows, torch.tensor([2, 0, 2, 2])
+    model(*batch)[0].backward()
+    with trainmod.load(path) as module:
+        module.execute_forward_backward("forward", batch)
+        np.testing.assert_allclose(module.named_gradients()["weight"], model.weight.grad, atol=1e-4)
 
 
 def test_a_complex_output_is_refused(tmp_path):

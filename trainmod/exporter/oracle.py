@@ -59,7 +59,20 @@ class _Matched(TorchDispatchMode):
             kept = int(func._schema.is_mutable)
             args = (*args[:kept], *tree_map(self._widen, args[kept:]))
             kwargs = {key: x if key == "out" else self._widen(x) for key, x in kwargs.items()}
+        if self._floats == torch.float64 and func is torch.ops.aten._grouped_mm.default:
+            return _grouped_mm(*args)
         return func(*args, **kwargs)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    """PyTorch has no float64 kernel. The groups divide rows, or the axis that is summed over."""
+    cuts = ends.tolist()
+    if b.ndim == 3:
+        *groups, rest = a.tensor_split(cuts)
+        return torch.cat([*map(torch.mm, groups, b), rest @ torch.zeros_like(b[0])])
+    if a.ndim == 3:
+        return _grouped_mm(b.mT, a.mT, ends).mT
+    return torch.stack(list(map(torch.mm, a.tensor_split(cuts, 1), b.tensor_split(cuts)))[:-1])
 
 
 def run_eagerly(

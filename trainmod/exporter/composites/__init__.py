@@ -65,11 +65,15 @@ def _or_else(op: Any, special: Callable[..., Any], *args: Any, **kwargs: Any) ->
 @contextlib.contextmanager
 def substituted() -> Iterator[None]:
     """Only calls made under torch's Python dispatcher see the substitutes."""
-    saved = {op: dict(op.py_kernels) for op in _SUBSTITUTES | _SPECIAL_CASES}
+    substitutes = dict(_SUBSTITUTES)
+    # What Transformers calls in place of `_grouped_mm` while it is traced.
+    if (fallback := getattr(torch.ops.transformers, "grouped_mm_fallback", None)) is not None:
+        substitutes[fallback.default] = formulas.grouped_mm
+    saved = {op: dict(op.py_kernels) for op in substitutes | _SPECIAL_CASES}
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
-        for op, substitute in _SUBSTITUTES.items():
+        for op, substitute in substitutes.items():
             op.py_kernels.update(dict.fromkeys(_KEYS, substitute))
             op._dispatch_cache.clear()
         for op, special in _SPECIAL_CASES.items():

@@ -68,11 +68,22 @@ def multilabel_margin(x: Tensor, targets: Tensor, reduction: int) -> tuple[Tenso
     return loss, is_label.to(x.dtype).reshape(targets.shape)
 
 
+def grouped_mm(x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, *_: Any) -> Tensor:
+    """A mixture of experts' product. To keep shapes fixed, every expert sees every row."""
+    if x.ndim != 2 or weights.ndim != 3 or bias is not None:
+        raise NotImplementedError("_grouped_mm must multiply rows by a stack of matrices")
+    row = torch.arange(x.shape[0])
+    group = (offs[:-1] <= row[:, None]).sum(1)
+    every = torch.bmm(x.expand(weights.shape[0], *x.shape), weights).flatten(0, 1)
+    return every.index_select(0, group * x.shape[0] + row) * (row < offs[-1])[:, None]
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten._weight_norm.default: weight_norm,
     aten.bilinear.default: bilinear,
     aten.embedding_sparse_backward.default: aten.embedding_dense_backward.default,
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
+    aten._grouped_mm.default: grouped_mm,
     aten.cumprod.default: cumprod,
     aten._cdist_forward.default: cdist,
     aten._pdist_forward.default: pdist,

@@ -77,13 +77,12 @@ def _nearest(offset: float, x: Tensor, axis: int, new: Any, factor: float | None
     size = x.shape[axis]
     if not offset and statically_known_true(new == size):
         return x
+    times = optimization_hint(new) // optimization_hint(size)
     if not offset and statically_known_true(new == 2 * size):
-        factor = 2.0
-    if factor is None and isinstance(new, int) and isinstance(size, int):
-        factor = new / size if new % size == 0 else None
-    is_whole = factor is not None and factor % 1 == 0
-    if is_whole and (axis < x.ndim - 1 or not _is_short(size)):
-        shape = (*x.shape[: axis + 1], int(factor or 1), *x.shape[axis + 1 :])
+        factor = 2.0  # whatever was asked for, as in PyTorch
+    repeats = factor in (None, times) and statically_known_true(new == times * size)
+    if repeats and (axis < x.ndim - 1 or not _is_short(size)):
+        shape = (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
         return x.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
     place = torch.arange(new, dtype=torch.float32) + offset
     index = (place * _step(size, new, factor, False)).floor().long().clamp_max(size - 1)

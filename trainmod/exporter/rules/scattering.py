@@ -119,3 +119,13 @@ def strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offset:
 @decomposition("repeat_interleave")
 def repeat_interleave(counts: Tensor, *, output_size: int) -> Tensor:
     return torch.searchsorted(counts.cumsum(0), torch.arange(output_size), right=True)
+
+
+@decomposition("histc")
+def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if low == high:
+        raise NotImplementedError("its range must be given")
+    x = x.flatten()
+    inside = (x >= low) & (x <= high)
+    place = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp_max(bins - 1)
+    return x.new_zeros(bins).scatter_add(0, place, inside.to(x.dtype))

@@ -201,6 +201,34 @@ def constant_pad(out: Result, x: Value, amounts: list[Dim], fill: float) -> Valu
     return ops.pad(x, pads, fill)
 
 
+def _diagonal_places(rows: Dim, columns: Dim, offset: Dim) -> Value:
+    """Where a diagonal's entries lie in a flattened matrix."""
+    top, left = (-offset, 0) if dims.is_negative(offset) else (0, offset)
+    count = dims.larger(dims.smaller(rows - top, columns - left), 0)
+    return ops.add(ops.mul(ops.arange(count), columns + 1), top * columns + left)
+
+
+def _with_last(rank: int, *axes: int) -> list[int]:
+    last = [axis % rank for axis in axes]
+    return [axis for axis in range(rank) if axis not in last] + last
+
+
+@rule("diagonal")
+def diagonal(out: Result, x: Value, offset: Dim, *axes: int) -> Value:
+    x = ops.transpose(x, _with_last(x.rank, *axes))
+    flat = ops.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    return ops.take(flat, _diagonal_places(x.shape[-2], x.shape[-1], offset), -1)
+
+
+@rule("diagonal_backward")
+def diagonal_backward(out: Result, gradient: Value, _: object, offset: Dim, *axes: int) -> Value:
+    order = _with_last(len(out.shape), *axes)
+    *outer, rows, columns = (out.shape[axis] for axis in order)
+    places = ops.expand(_diagonal_places(rows, columns, offset), gradient.shape)
+    flat = ops.scatter(ops.full((*outer, rows * columns), 0.0), places, gradient, -1, add=False)
+    return ops.transpose(ops.reshape(flat, (*outer, rows, columns)), np.argsort(order))
+
+
 def reverse(x: Value, axis: int) -> Value:
     size = x.shape[axis]
     return x if size in (0, 1) else ops.take(x, ops.sub(size - 1, ops.arange(size)), axis)
