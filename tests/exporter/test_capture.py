@@ -208,6 +208,28 @@ def test_a_frozen_weight_is_stored_once_and_in_its_own_type(dtype, backend, tmp_
         assert_right(module, model, lambda: (torch.randn(5, 4),))
 
 
+def test_fake_quantisation_passes_gradients_straight_through(backend, tmp_path):
+    def quantised(x):
+        scales, zeros = (
+            torch.full((6,), 0.1, dtype=torch.float32),
+            torch.zeros(6, dtype=torch.int32),
+        )
+        by_channel = torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, -4, 3)
+        return by_channel + torch.fake_quantize_per_tensor_affine(x, 0.25, 1, 0, 3)
+
+    model, x = Around(quantised), torch.randn(5, 4)
+    with trainmod.load(export(model, (x,), tmp_path, backend)) as module:
+        module.execute_forward_backward("forward", (x,))
+        model(x).backward()
+        gradient = module.named_gradients()["first.weight"]
+        np.testing.assert_allclose(gradient, model.first.weight.grad, atol=1e-6)
+
+
+def test_a_half_precision_models_own_casts_are_widened(tmp_path):
+    model = Around(lambda x: x.float().tanh().to(torch.bfloat16)).bfloat16()
+    assert export(model, (torch.randn(5, 4).bfloat16(),), tmp_path).exists()
+
+
 def test_weights_packed_in_half_bytes_are_unpacked_by_the_graph(backend, tmp_path):
     class Packed(nn.Module):
         def __init__(self):
@@ -243,7 +265,7 @@ def test_convolutions_and_recurrent_layers_take_any_length(backend, tmp_path):
 
 
 def test_a_branch_on_a_size_limits_the_batches_that_are_taken(backend, tmp_path):
-    model = Around(lambda x: x * 2 if len(x.shape) == 2 and x.shape[0] > 3 else x)
+    model = Around(lambda x: x * len(x) if len(x) > 3 else x)
     shapes = [{0: Dim("rows", max=9)}]
     path = export(model, (torch.randn(5, 4),), tmp_path, backend, dynamic_shapes=shapes)
     with trainmod.load(path) as module:

@@ -43,6 +43,10 @@ def branches(x):
     return x if x.sum() > 0 else -x
 
 
+def conditional(x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
 def leaves_torch(x):
     return x * float(x.detach().numpy().max())
 
@@ -53,6 +57,7 @@ def leaves_torch(x):
         (eigenvalues, "linalg_eigh"),
         (selects, "aten.index"),
         (branches, "data-dependent control flow"),
+        (conditional, "data-dependent control flow"),
         (leaves_torch, "data-dependent control flow"),
     ],
 )
@@ -135,6 +140,18 @@ def test_verify_catches_a_wrong_gradient_even_behind_zero_weights(backend, tmp_p
 
 def test_a_numpy_draw_is_not_frozen_into_the_graph(tmp_path):
     assert "called again" in refusal(tmp_path, Around(lambda x: x * np.random.rand()))
+
+
+def test_state_in_a_plain_attribute_is_not_lost(tmp_path):
+    class Stateful(nn.Module):
+        hidden = None
+
+        def forward(self, x):
+            x = x if self.hidden is None else x + self.hidden
+            self.hidden = x.detach()
+            return x
+
+    assert "not a buffer" in refusal(tmp_path, Around(Stateful()))
 
 
 def test_an_untested_torch_gets_a_message(monkeypatch, tmp_path):

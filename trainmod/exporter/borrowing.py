@@ -6,12 +6,17 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and then buffers, a tied one under its first name alone."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def half_types(model: nn.Module) -> set[torch.dtype]:
+    return {x.dtype for x in named_tensors(model).values()} & {torch.float16, torch.bfloat16}
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from trainmod.backends import load
 from trainmod.errors import ExportError, InputError
 from trainmod.exporter.calling import Call
 from trainmod.exporter.ir.evaluate import Array
-from trainmod.exporter.oracle import Answer, run_eagerly
+from trainmod.exporter.oracle import Answer, run_eagerly, two_losses
 from trainmod.exporter.tensors import to_array
 from trainmod.extents import resolve
 from trainmod.formats.manifest import Manifest, MethodManifest
@@ -41,6 +41,17 @@ def verify(path: Path, backend: str, calls: Mapping[str, Call], manifest: Manife
             described = manifest.methods[name]
             _verify(module, name, call, described, list(call.examples.values()))
             _verify_other_sizes(module, name, call, described)
+            _verify_all_state_is_kept(module, name, call)
+
+
+def _verify_all_state_is_kept(module: TrainingModule, method: str, call: Call) -> None:
+    first, second = two_losses(call, module._state())
+    if not np.isclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True):
+        raise ExportError(
+            f"method {method!r} remembers something between calls that is not a buffer: the same "
+            f"step gave the losses {first:.6g} and then {second:.6g}. Keep it with "
+            "register_buffer, or take it as an input and return it."
+        )
 
 
 def _verify_other_sizes(

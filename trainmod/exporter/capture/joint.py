@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from trainmod.errors import ExportError
 from trainmod.exporter import randomness
-from trainmod.exporter.borrowing import borrowed, named_tensors
+from trainmod.exporter.borrowing import borrowed, half_types, named_tensors
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture import reading
 from trainmod.exporter.capture.location import Location, describe_modules, locate
@@ -68,7 +68,7 @@ def _trace(
     evaluate: bool,
 ) -> Trace:
     names = describe_modules(call.model)
-    tracer = Tracer(symbols, names)
+    tracer = Tracer(symbols, names, half_types(call.model))
     originals = named_tensors(call.model)
     with _tracing(symbols, names):
         tensors = {name: _fake_like(x) for name, x in originals.items()}
@@ -117,6 +117,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
         # Libraries check these flags to leave out shortcuts that read a tensor's value.
         _compiling_state_context(),
         substituted(),
+        symbols.keeping_len_dynamic(),
         enable_python_dispatcher(),
         FakeTensorMode(shape_env=symbols.environment, allow_non_fake_inputs=True),
     ):
@@ -126,7 +127,10 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
             raise
         except Exception as error:
             location = locate(reversed(list(traceback.walk_tb(error.__traceback__))), names)
-            if isinstance(error, reading.DATA_DEPENDENT) or ".numpy()" in str(error):
+            is_branch = any(
+                x in str(error) for x in (".numpy()", "Operator cond", "Operator while")
+            )
+            if is_branch or isinstance(error, reading.DATA_DEPENDENT):
                 raise reading.data_dependent(location) from error
             raise ExportError(
                 f"the model could not be traced {location}: {type(error).__name__}: {error}\n"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import builtins
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.dynamic_shapes import Dim as ExportDim
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _StaticDim
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -92,6 +95,17 @@ class Symbols:
         )
         return size
 
+    @contextlib.contextmanager
+    def keeping_len_dynamic(self) -> Iterator[None]:
+        """Python makes an int of what `__len__` returns, so `len(batch)` would fix the size."""
+        original = builtins.len
+        if self._sizes:
+            builtins.len = lambda x: x.shape[0] if type(x) is FakeTensor and x.ndim else original(x)
+        try:
+            yield
+        finally:
+            builtins.len = original
+
     @property
     def eliminated(self) -> int:
         """How many symbols the traced code has shown to be fixed, or tied to others."""
@@ -136,8 +150,10 @@ class Symbols:
         return result
 
     def _fixed_where(self, size: torch.SymInt) -> str:
-        place = self.environment.replacements_slocs.get(size.node._expr)
-        return f" (see {place})" if place is not None and _is_in_users_code(place) else ""
+        place: Any = self.environment.replacements_slocs.get(size.node._expr)
+        if place is None or not _is_in_users_code(place):
+            return ""
+        return f" (see {place.framework_loc.filename}:{place.framework_loc.lineno})"
 
     def conditions(self) -> tuple[Extent, ...]:
         """What the traced code assumed of the sizes, and every batch must therefore satisfy."""

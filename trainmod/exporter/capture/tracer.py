@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -42,8 +42,12 @@ _ASSERTIONS = {"aten::_assert_async", "aten::_assert_tensor_metadata", "aten::_a
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, symbols: Symbols, module_names: Mapping[int, str]) -> None:
+    def __init__(
+        self, symbols: Symbols, module_names: Mapping[int, str], widened: Set[torch.dtype]
+    ) -> None:
+        """`widened` are the types of the model's weights: its casts to them give float32 too."""
         super().__init__()
+        self._widened = widened
         self._symbols = symbols
         self._module_names = module_names
         # By id, with the tensor, so that the id is not reused.
@@ -87,6 +91,8 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         if name in _ASSERTIONS:
             return None
+        if kwargs.get("dtype") in self._widened:
+            kwargs = kwargs | {"dtype": torch.float32}
         if not self._decomposing:
             number = torch._C._autograd._get_sequence_nr() - 1
             if number not in self._forward_locations:

@@ -12,6 +12,7 @@ from trainmod.exporter.rules import (  # noqa: F401
     pointwise,
     pooling,
     products,
+    quantisation,
     reductions,
     scans,
     scattering,

@@ -1,0 +1,26 @@
+"""Fake quantisation, whose gradient passes straight through the rounding."""
+
+from __future__ import annotations
+
+from trainmod.exporter.ir import ops
+from trainmod.exporter.ir.ops import Operand
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.rules.registry import Result, rule
+
+
+@rule("fake_quantize_per_tensor_affine_cachemask")
+def per_tensor(
+    outs: list[Result], x: Value, scale: Operand, zero: Operand, low: int, high: int
+) -> list[Value]:
+    level = ops.add(ops.unary("round", ops.mul(x, ops.div(1.0, scale))), zero)
+    kept = ops.clamp(level, low, high)
+    return [ops.mul(ops.sub(kept, zero), scale), ops.eq(kept, level)]
+
+
+@rule("fake_quantize_per_channel_affine_cachemask")
+def per_channel(
+    outs: list[Result], x: Value, scale: Value, zero: Value, axis: int, *limits: int
+) -> list[Value]:
+    return per_tensor(
+        outs, x, ops.along(scale, axis, x.rank), ops.along(zero, axis, x.rank), *limits
+    )
