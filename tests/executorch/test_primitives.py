@@ -187,6 +187,7 @@ def test_moving_data(graph, shape, dtype, tmp_path):
             f"tail {axis}": ops.slice_(x, axis, 1, size - 1),
             f"last {axis}": ops.slice_(x, axis, size - 1, 1),
             f"stride {axis}": ops.slice_(x, axis, 1, ops.dims.floor_div(size, 2), 2),
+            f"view {axis}": ops.add(ops.slice_(ops.add(x, y), axis, 1, size - 1), 1),
             f"two {axis}": ops.concat([x, y], axis),
             f"many {axis}": ops.concat([x, y, ops.slice_(x, axis, 0, 1)] * 4, axis),
             f"pad {axis}": ops.pad_axis(x, axis, 1, 2, 1),

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainmod.exporter.executorch.memory import offset_in_input
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.executorch.xnnpack import KEEP_DIMS, MAX_RANK, TRANSPOSE_WEIGHTS, Node
 from trainmod.exporter.ir import dims
@@ -27,7 +28,7 @@ class Kernel:
 # Not its square root, which gives NaN for infinity, or its sine, which is poor for large angles.
 _UNARY_NODES = {
     **{"neg": "Negate", "abs": "Abs", "floor": "Floor", "ceil": "Ceiling", "raw_exp": "Exp"},
-    **{"sigmoid": "Sigmoid", "tanh": "Tanh", "log": "Log"},
+    **{"sigmoid": "Sigmoid", "tanh": "Tanh", "raw_log": "Log"},
 }
 _BINARY_NODES = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div"}
 # These two lose a NaN, which `maximum` and `minimum` do not.
@@ -43,6 +44,8 @@ _BINARY_KERNELS = {
 
 
 def choose(value: Value, sizes: Sizes) -> Node | Kernel:
+    if value.op == "slice" and offset_in_input(value) is not None:
+        return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
     node = _required_node(value)
     if node is None and sizes.suits_xnnpack(value):
         node = _faster_node(value)

@@ -25,22 +25,31 @@ def aligned(size: int) -> int:
 
 
 def is_contiguous(value: Value) -> bool:
-    """Whether each part of this slice or concatenation is one fixed run of memory."""
+    """Whether each part of this concatenation is one fixed run of memory."""
     shapes = [size for x in (value, *value.inputs) for size in x.shape]
     leading = value.shape[: value["axis"]]
-    return dims.is_static(*shapes, value.attrs.get("start", 0)) and all(s == 1 for s in leading)
+    return dims.is_static(*shapes) and all(s == 1 for s in leading)
 
 
 def offset_in_input(value: Value) -> int | None:
     """Where `value` starts in its first input, if it is only a view of that."""
     if value.op in ("reshape", "check"):
         return 0
-    if value.op != "slice" or origin(value.inputs[0]).op == "constant":
+    if value.op != "slice":
         return None
-    axis = value["axis"]
-    if is_contiguous(value) and (value["step"] == 1 or value.shape[axis] == 1):
-        offset: int = value["start"] * dims.numel(value.shape[axis + 1 :]) * value.dtype.itemsize
-        return offset
+    axis, source = value["axis"], value.inputs[0]
+    while source.op in ("reshape", "check", "slice"):
+        source = source.inputs[0]
+    offset: int = dims.dim(value["start"] * dims.numel(value.shape[axis + 1 :]))
+    if (
+        all(size == 1 for size in value.shape[:axis])
+        and (value["step"] == 1 or value.shape[axis] == 1)
+        and dims.is_static(offset)
+        and source.op != "constant"
+        # Its bound might reach past the weight, which export_inference stores alone.
+        and (source.op != "state" or dims.is_static(*value.shape))
+    ):
+        return offset * value.dtype.itemsize
     return None
 
 

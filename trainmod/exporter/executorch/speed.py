@@ -55,9 +55,9 @@ class Rewriter:
                 return result
             case "exp", [x] if x in self._logs:
                 return self._logs[x].probabilities
-            case "exp", [x]:
-                # XNNPACK's gives zero for NaN, which could hide it from the loss.
-                quick = Value("raw_exp", (x,), x.shape, FLOAT)
+            case "exp" | "log", [x]:
+                # XNNPACK's can give a number for NaN, which would hide it from the loss.
+                quick = Value(f"raw_{value.op}", (x,), x.shape, FLOAT)
                 return quick if backward else ops.add(quick, _nan_or_zero(x))
             case "erf", [x] if backward:
                 return _erf(x)
