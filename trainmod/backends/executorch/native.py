@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,56 +20,73 @@ from trainmod.formats.pte import container, ours, schema
 from trainmod.module import TrainingModule
 
 _REMEMBERED_PROGRAMS = 4
+_copy = np.ndarray.copy
 
 
 class Plan:
-    """One method of a program, loaded when it is first needed."""
+    """One of a program's methods, loaded when it is first needed.
 
-    def __init__(self, program: Program, name: str, inputs: Sequence[str], outputs: int) -> None:
-        self.program = program
+    Loading resets its weights, so the arrays in `keep` are put back afterwards.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        name: str,
+        inputs: Sequence[str],
+        outputs: int,
+        keep: dict[str, Array],
+    ) -> None:
         self.inputs = inputs
         self.native: Any = None
-        self.generation = -1
-        self._name = name
-        self._count = outputs
-        self._shapes: list[tuple[int, ...]] | None = None
-        self._slots: list[Array] = []
+        self._program, self._name, self._count, self._keep = program, name, outputs, keep
+        self._generation = -1
+        # The runtime's own inputs and outputs at their last sizes, or None before a first run.
+        self._slots: list[tuple[int, tuple[int, ...], Array]] | None = None
         self._results: list[Array] = []
 
-    def load(self, keep: Iterable[Array] = ()) -> None:
-        """Load the method, which resets its weights, and then put back those in `keep`."""
-        kept = [(array, array.copy()) for array in keep]
-        try:
-            with Pool.lock:
-                self.native, self._shapes, self.generation = None, None, -1
-                self.native = self.program.load(self._name)
-                self.generation = Pool.generation
-        finally:
-            for array, values in kept:
-                array[...] = values
+    def load(self) -> None:
+        with Pool.lock:
+            if self._generation == Pool.generation:
+                return
+            kept = [(array, array.copy()) for array in self._keep.values()]
+            try:
+                self.native = self._slots = None
+                self.native = self._program.load(self._name)
+                self._generation = Pool.generation
+            finally:
+                for array, values in kept:
+                    array[...] = values
 
     def attribute(self, name: str) -> Array:
-        return self.program.view(self.native.get_attribute(name))
+        return self._program.view(self.native.get_attribute(name))
 
     def run(self, inputs: Sequence[Array], method: str) -> list[Array]:
-        shapes = [array.shape for array in inputs]
-        try:
-            if shapes == self._shapes:
-                # The runtime's calls cost more than small models do, so make only the one.
-                for slot, array in zip(self._slots, inputs, strict=True):
+        with Pool.lock:
+            try:
+                if self._generation != Pool.generation or self._slots is None:
+                    return self._run_at_new_sizes(inputs)
+                # Each call into the runtime costs as much as a small model, so make only the one.
+                for position, shape, slot in self._slots:
+                    array = inputs[position]
+                    if array.shape != shape:
+                        return self._run_at_new_sizes(inputs)
                     slot[...] = array
                 self.native.execute()
-            else:
-                self._shapes = None
-                self.native.set_inputs([runtime.as_tensor(np.array(array)) for array in inputs])
-                self.native.execute()
-                self._slots = [self.attribute(ours.input_name(name)) for name in self.inputs]
-                results = self.native.get_outputs(clone_outputs=False)[: self._count]
-                self._results = [self.program.view(tensor) for tensor in results]
-                self._shapes = shapes
-        except RuntimeError as error:
-            raise runtime.failure(error, method) from None
-        return [result.copy() for result in self._results]
+            except RuntimeError as error:
+                raise runtime.failure(error, method) from None
+            return [*map(_copy, self._results)]
+
+    def _run_at_new_sizes(self, inputs: Sequence[Array]) -> list[Array]:
+        self.load()
+        self._slots = None
+        self.native.set_inputs([runtime.as_tensor(np.array(array)) for array in inputs])
+        self.native.execute()
+        results = self.native.get_outputs(clone_outputs=False)[: self._count]
+        self._results = [*map(self._program.view, results)]
+        slots = [self.attribute(ours.input_name(name)) for name in self.inputs]
+        self._slots = [(position, slot.shape, slot) for position, slot in enumerate(slots)]
+        return [*map(_copy, self._results)]
 
 
 class NativeModule(TrainingModule):
@@ -88,7 +105,7 @@ class NativeModule(TrainingModule):
         joint = {}
         for key, method in manifest.methods.items():
             inputs, first = [port.name for port in method.inputs], len(method.outputs)
-            step = self._steps[key] = Plan(program, key, inputs, first)
+            step = self._steps[key] = Plan(program, key, inputs, first, state)
             step.load()
             flat = step.native.get_outputs(clone_outputs=False)
             arrays = [program.view(tensor) for tensor in flat[first:]]
@@ -100,40 +117,34 @@ class NativeModule(TrainingModule):
                 )
             weights = map(state.setdefault, method.parameters, arrays[count:])
             joint[key] = [*[None] * first, *arrays[:count], *weights]
-            state |= {fqn: step.attribute(fqn) for fqn in method.buffers if fqn not in state}
+            state.update({fqn: step.attribute(fqn) for fqn in method.buffers if fqn not in state})
             names = tuple(port.name for port in method.eval_outputs)
-            self._inference[key, names] = Plan(program, ours.eval_name(key), inputs, len(names))
+            self._inference[key, names] = Plan(
+                program, ours.eval_name(key), inputs, len(names), state
+            )
             if (names := method.inference_outputs) and names != tuple(method.needs):
                 needed = ours.needs(method, names)
                 self._inference[key, names] = Plan(
-                    program, ours.predict_name(key), needed, len(names)
+                    program, ours.predict_name(key), needed, len(names), state
                 )
         buffers = {fqn: state[fqn] for m in manifest.methods.values() for fqn in m.buffers}
         super().__init__(manifest, joint, buffers, seed=seed)
 
-    def _run(self, plan: Plan, inputs: Sequence[Array], method: str) -> list[Array]:
-        with Pool.lock:
-            if plan.generation != Pool.generation:
-                plan.load(keep=self._arrays.values())
-            return plan.run(inputs, method)
-
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
-        return self._run(self._steps[method], inputs, method)
+        return self._steps[method].run(inputs, method)
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
     ) -> Sequence[Array]:
         for (owner, names), plan in reversed(self._inference.items()):
             if owner == method and {*outputs} <= {*names} and inputs.keys() >= {*plan.inputs}:
-                results = self._run(plan, [inputs[name] for name in plan.inputs], method)
+                results = plan.run([inputs[name] for name in plan.inputs], method)
                 return [results[names.index(name)] for name in outputs]
         plan, weights = self._cut_plan(method, outputs)
-        with Pool.lock:
-            if plan.generation != Pool.generation:
-                plan.load()
-            for fqn in weights:
-                plan.attribute(fqn)[...] = self._arrays[fqn]
-            return plan.run([inputs[name] for name in plan.inputs], method)
+        plan.load()
+        for fqn in weights:
+            plan.attribute(fqn)[...] = self._arrays[fqn]
+        return plan.run([inputs[name] for name in plan.inputs], method)
 
     def _cut_plan(self, method: str, outputs: tuple[str, ...]) -> tuple[Plan, list[str]]:
         """A program of its own for outputs that no method in the file gives from these inputs."""
@@ -145,7 +156,7 @@ class NativeModule(TrainingModule):
             needed = self._needs(method, outputs)
             listed = set(map(schema.name_of, schema.tensors(alone.plans[0])))
             weights = [fqn for fqn in self._arrays if fqn in listed]
-            self._cut[method, outputs] = Plan(program, "forward", needed, len(outputs)), weights
+            self._cut[method, outputs] = Plan(program, "forward", needed, len(outputs), {}), weights
         return self._cut[method, outputs]
 
     @functools.cached_property

@@ -141,7 +141,7 @@ def plan(
     in_place: Collection[Value],
     sizes: Sizes,
 ) -> dict[Value, Place]:
-    """A place for each step but constants and their views. `results` last to the end."""
+    """A place for each step but constants and their views. Inputs and results last to the end."""
     homes = _homes(steps, fixed)
     for position, value in enumerate(steps):
         if value in homes:
@@ -150,12 +150,13 @@ def plan(
         for x in (value, *value.inputs):
             if x in homes:
                 homes[x][0].last = position
-    for result in results:
-        homes[result][0].last = len(steps)
+    inputs = [value for value in steps if value.op == "input"]
+    for value in (*inputs, *results):
+        homes[value][0].last = len(steps)
 
     arena = _Arena()
     live: set[_Block] = set()
-    for value in [value for value in steps if value.op == "input"]:
+    for value in inputs:
         block = homes[value][0]
         block.place = SCRATCH, arena.take(block.size)
         live.add(block)
