@@ -48,7 +48,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _flat_selection(x: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor]]:
-    x, mask = (t.flatten() for t in torch.broadcast_tensors(x, mask))  # type: ignore[no-untyped-call]
+    x, mask = (t.flatten() for t in torch.broadcast_tensors(x, mask))
     return x, [mask]
 
 

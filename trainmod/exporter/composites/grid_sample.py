@@ -59,12 +59,15 @@ def grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     rows = x.movedim(1, -1).reshape(batch * math.prod(image), channels)
     points = grid.flatten(1, -2).unbind(-1)[::-1]
     axes = [_taps(at, size, *options) for at, size in zip(points, image, strict=True)]
-    terms = []
+    sources, weights = [], []
     for corner in itertools.product(*axes):
         row = torch.arange(batch)[:, None]
         for (place, _), size in zip(corner, image, strict=True):
             row = row * size + place
-        weight = functools.reduce(torch.mul, (weight for _, weight in corner))
-        terms.append(rows.index_select(0, row.flatten()) * weight.flatten()[:, None])
-    total = functools.reduce(torch.add, terms)
+        sources.append(row)
+        weights.append(functools.reduce(torch.mul, (weight for _, weight in corner)))
+    # One gather for all the corners, so that its gradient is one scatter.
+    shares = torch.stack(weights)[..., None]
+    corners = rows.index_select(0, torch.stack(sources).flatten())
+    total = (corners.view(*shares.shape[:-1], channels) * shares).sum(0)
     return total.view(*grid.shape[:-1], channels).movedim(-1, 1).contiguous()

@@ -35,6 +35,9 @@ def _maxima_from(x: Tensor, starts: list[Tensor], lasts: list[Tensor], taps: Any
 
 
 def adaptive_max_pool(x: Tensor, pooled: list[int]) -> Any:
+    if all(isinstance(count, int) and count == 1 for count in pooled):
+        shape = (*x.shape[: -len(pooled)], *pooled)
+        return tuple(result.view(shape) for result in x.flatten(-len(pooled)).max(-1))
     starts, lasts, taps = [], [], []
     for size, count in zip(x.shape[-len(pooled) :], pooled, strict=True):
         starts.append(torch.arange(count) * size // count)

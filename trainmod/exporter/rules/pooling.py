@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops, pooling
-from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.ir.value import FLOAT, INT, Value
 from trainmod.exporter.ir.windows import (
     Windows,
     fold,
@@ -32,7 +32,7 @@ def _divisors(windows: Windows, count_padding: bool, divisor: int | None) -> Any
     """What each window's sum is divided by, as [windows, 1]."""
     if divisor is not None:
         return float(divisor)
-    total = ops.constant(1, ops.INT)
+    total = ops.constant(1, INT)
     for axis, size in enumerate(windows.image):
         padding = windows.padding[axis]
         start = ops.sub(ops.mul(ops.arange(windows.places[axis]), windows.stride[axis]), padding)

@@ -29,10 +29,10 @@ class _Fit:
 
     @functools.cached_property
     def _coefficients(self) -> list[float]:
+        points = np.polynomial.chebyshev.chebpts1(48)
         with _disable_current_modes():
-            series = np.polynomial.chebyshev.chebinterpolate(
-                lambda t: self._function(torch.tensor(t * self._radius + self._middle)).numpy(), 47
-            )
+            values = self._function(torch.tensor(points * self._radius + self._middle)).numpy()
+        series = np.polynomial.chebyshev.chebfit(points, values, len(points) - 1)
         return list(map(float, np.polynomial.chebyshev.chebtrim(series, 3e-8 * abs(series[0]))))
 
     def __call__(self, x: Value) -> Value:
