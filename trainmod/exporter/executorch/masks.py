@@ -13,7 +13,7 @@ import numpy as np
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, Value
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _INT32 = np.dtype(np.int32)
 _PASSED_ON = {"reshape", "transpose", "slice", "take", "raw_maximum", "maximum", "add", "sub"}
 
@@ -31,7 +31,7 @@ def as_bool(value: Value) -> Value:
     scalars = [ops.scalar_of(x) for x in (a, b)]
     if value.op != "lt" and not any(s is not None and math.isfinite(s) for s in scalars):
         # The difference of equal infinities would be NaN.
-        a, b = (ops.clamp(ops.mul(x, 0.5), -_LARGEST, _LARGEST) for x in (a, b))
+        a, b = (ops.clamp(ops.mul(x, 0.5), -LARGEST, LARGEST) for x in (a, b))
     mask = raw("raw_maximum", _compare(value.op, a, b), ops.constant(0, FLOAT))
     return Value("mask_to_bool", (mask,), value.shape, BOOL)
 

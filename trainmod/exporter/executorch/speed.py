@@ -55,10 +55,14 @@ class Rewriter:
                 return result
             case "exp", [x] if x in self._logs:
                 return self._logs[x].probabilities
-            case "exp" | "log", [x]:
-                # XNNPACK's can give a number for NaN, which would hide it from the loss.
-                quick = Value(f"raw_{value.op}", (x,), x.shape, FLOAT)
+            case "exp", [x]:
+                # XNNPACK's gives zero for NaN, which would hide it from the loss.
+                quick = Value("raw_exp", (x,), x.shape, FLOAT)
                 return quick if backward else ops.add(quick, _nan_or_zero(x))
+            case "log", [x]:
+                # On AVX2, XNNPACK's gives about 88 for NaN and for infinity.
+                beyond = ops.clamp(ops.sub(x, masks.LARGEST), 0)
+                return ops.add(Value("raw_log", (x,), x.shape, FLOAT), beyond)
             case "erf", [x] if backward:
                 return _erf(x)
             case "gelu", [x] if value["approximate"]:
