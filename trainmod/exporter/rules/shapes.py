@@ -64,11 +64,11 @@ def same(out: Result, x: Value, *_: object) -> Value:
 @rule("_to_copy")
 def convert(out: Result, x: Value, dtype: torch.dtype | None, *_: object) -> Value:
     """Every float is held as float32, but a cast to a narrower one still rounds."""
-    if x.dtype != FLOAT or dtype not in (torch.float16, torch.bfloat16):
-        if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
-            raise NotImplementedError(f"{dtype} is not supported")
+    if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
+        raise NotImplementedError(f"{dtype} is not supported")
+    if x.dtype != FLOAT or dtype not in (torch.float16, torch.complex32, torch.bfloat16):
         return x
-    return rounded_to(x, 11 if dtype == torch.float16 else 8)
+    return rounded_to(x, 8 if dtype == torch.bfloat16 else 11)
 
 
 @rule("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "view_copy")
