@@ -1,4 +1,8 @@
-"""As much of the FlatBuffers format as a checkpoint needs.
+"""Whole FlatBuffers to and from plain Python data, driven by a schema. Reading checks every bound.
+
+A table is a dict, a union a (member's name, table) pair, and a vector a sequence; `bytes` is a
+vector of ubyte that is read without a copy. So is `span`, which reads as its (offset, length) and
+is written without a copy too. An absent scalar reads as zero, and anything else as None.
 
 The `flatbuffers` package checks no bounds when it reads, and copies every tensor when it writes.
 """
@@ -6,139 +10,253 @@ The `flatbuffers` package checks no bounds when it reads, and copies every tenso
 from __future__ import annotations
 
 import struct
-from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from trainmod.arrays import ALIGNMENT
-from trainmod.formats.blob import Blob
+
+Table: TypeAlias = dict[str, Any]
+
+_SCALARS = {
+    **{"bool": "?", "byte": "b", "ubyte": "B", "short": "h", "int": "i", "uint": "I"},
+    **{"long": "q", "ulong": "Q", "float": "f", "double": "d"},
+}
+_UINT = struct.Struct("<I")
 
 
-class Scalar(NamedTuple):
-    format: str
-    value: float
+class MalformedError(ValueError):
+    """The bytes are not a flatbuffer of this schema."""
 
 
-class Vector(NamedTuple):
-    """`length` scalars in the buffer `data`."""
+class _Field(NamedTuple):
+    name: str
+    type: str
+    # Its place in the vtable. A union's tag has the place before.
+    slot: int
 
-    length: int
-    data: Any
+
+class _Layout(NamedTuple):
+    """How a table with a given set of fields is written."""
+
+    vtable: bytes
+    packer: struct.Struct
+    alignment: int
+    # In the packer's order: "scalar", "tag" or "offset", then the field's name and type.
+    parts: tuple[tuple[str, str, str], ...]
+    children: tuple[tuple[str, str, int], ...]
 
 
-def build(root: tuple[Any, ...], identifier: bytes) -> list[Any]:
-    """Buffers that join into a flatbuffer. `identifier` may have more bytes after its four.
+class Schema:
+    """`tables` lists each table's fields in order, as "name:type"; `unions` each one's members.
 
-    A plain tuple is a table, whose fields are None, a Scalar, a str, a Vector, a table or a list of
-    tables. Long vectors come last, aligned, and are not copied.
+    A member is a table's name, or "Member:Table". No table may contain itself.
     """
-    out = bytearray(4) + identifier
-    pending: deque[tuple[int, Any]] = deque([(0, root)])
-    long: list[tuple[int, Vector]] = []
 
-    def pad(alignment: int, skew: int = 0) -> None:
-        out.extend(bytes(-(len(out) + skew) % alignment))
+    def __init__(
+        self, root: str, identifier: bytes, tables: Mapping[str, str], unions: Mapping[str, str]
+    ) -> None:
+        self.root = root
+        self.identifier = identifier
+        self.members = {
+            name: [(entry.split(":")[0], entry.split(":")[-1]) for entry in text.split()]
+            for name, text in unions.items()
+        }
+        self.tags = {
+            name: {member: tag for tag, (member, _) in enumerate(members, 1)}
+            for name, members in self.members.items()
+        }
+        self.fields: dict[str, list[_Field]] = {}
+        for name, text in tables.items():
+            fields, slot = self.fields.setdefault(name, []), -1
+            for entry in text.split():
+                field, kind = entry.split(":")
+                slot += 2 if kind in unions else 1
+                fields.append(_Field(field, kind, slot))
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}
 
-    while pending:
-        pointer, item = pending.popleft()
-        if isinstance(item, Vector) and len(item.data) > 1024:
-            long.append((pointer, item))
-            continue
-        if isinstance(item, str):
-            item = Vector(len(item.encode()), item.encode() + b"\0")
-        if isinstance(item, Vector):
-            pad(8, 4)
-            start = len(out)
-            out += struct.pack("<I", item.length) + bytes(item.data)
-        elif isinstance(item, list):
-            pad(4)
-            start = len(out)
-            out += struct.pack("<I", len(item)) + bytes(4 * len(item))
-            pending += [(start + 4 + 4 * index, table) for index, table in enumerate(item)]
-        else:  # a vtable, then its table, in which each field has eight bytes
-            pad(2)
-            vtable = len(out)
-            slots = [0 if value is None else 8 + 8 * index for index, value in enumerate(item)]
-            out += struct.pack(f"<{len(item) + 2}H", 4 + 2 * len(item), 8 + 8 * len(item), *slots)
-            pad(8)
-            start = len(out)
-            out += struct.pack("<i", start - vtable) + bytes(4 + 8 * len(item))
-            for slot, value in zip(slots, item, strict=True):
-                if isinstance(value, Scalar):
-                    struct.pack_into("<" + value.format, out, start + slot, value.value)
-                elif value is not None:
-                    pending.append((start + slot, value))
-        struct.pack_into("<I", out, pointer, start - pointer)
-
-    pieces: list[Any] = [out]
-    position = len(out)
-    for pointer, vector in long:
-        padding = -(position + 4) % ALIGNMENT
-        struct.pack_into("<I", out, pointer, position + padding - pointer)
-        pieces += [bytes(padding) + struct.pack("<I", vector.length), vector.data]
-        position += padding + 4 + len(vector.data)
-    return pieces
-
-
-class Table:
-    """A table in a file that may be damaged. Every read is checked."""
-
-    def __init__(self, blob: Blob, pointer: int = 0, budget: list[int] | None = None) -> None:
-        self._blob = blob
-        # Offsets can share their targets, and so make a small file describe a huge one.
-        self._budget = [len(blob.data)] if budget is None else budget
-        self._spend(4)
-        self._start = pointer + self._read("I", pointer)
-        self._vtable = self._start - self._read("i", self._start)
-
-    def _spend(self, size: int) -> None:
-        self._budget[0] -= size
-        if self._budget[0] < 0:
-            raise self._blob.damaged("it claims more data than it holds")
-
-    def _read(self, format: str, position: int) -> Any:
-        if not 0 <= position <= len(self._blob.data) - struct.calcsize("<" + format):
-            raise self._blob.damaged("it points past its own end")
-        return struct.unpack_from("<" + format, self._blob.data, position)[0]
-
-    def _field(self, index: int) -> int | None:
-        entry = 4 + 2 * index
-        offset = (
-            self._read("H", self._vtable + entry) if entry < self._read("H", self._vtable) else 0
-        )
-        return self._start + offset if offset else None
-
-    def scalar(self, index: int, format: str, default: float = 0) -> Any:
-        position = self._field(index)
-        return default if position is None else self._read(format, position)
-
-    def vector(self, index: int, itemsize: int) -> tuple[int, int]:
-        """Where a vector's items start, and how many there are."""
-        pointer = self._field(index)
-        if pointer is None:
-            return 0, 0
-        start = pointer + self._read("I", pointer)
-        count = self._read("I", start)
-        if start + 4 + count * itemsize > len(self._blob.data):
-            raise self._blob.damaged("it claims more data than it holds")
-        return start + 4, count
-
-    def integers(self, index: int) -> tuple[int, ...]:
-        start, count = self.vector(index, 8)
-        self._spend(count)
-        return struct.unpack_from(f"<{count}q", self._blob.data, start)
-
-    def text(self, index: int) -> str:
-        start, count = self.vector(index, 1)
-        self._spend(count // 8)
+    def read(self, data: Any, *, skip: Collection[str] = ()) -> Table:
+        """The root table, without its fields in `skip`."""
+        reader = _Reader(self, memoryview(data))
         try:
-            return self._blob.data[start : start + count].decode()
-        except UnicodeDecodeError:
-            raise self._blob.damaged("a name in it is not text") from None
+            return reader.table(self.root, reader.follow(0), skip)
+        except (struct.error, IndexError, UnicodeDecodeError) as error:
+            raise MalformedError("an offset or a name in it is not valid") from error
 
-    def table(self, index: int) -> Table | None:
-        pointer = self._field(index)
-        return None if pointer is None else Table(self._blob, pointer, self._budget)
+    def write(self, root: Table, *, header_size: int = 0) -> bytearray:
+        """`root`, with `header_size` zeros after the identifier for the caller to fill."""
+        return bytearray().join(self.pieces(root, header=bytes(header_size)))
 
-    def tables(self, index: int) -> list[Table]:
-        start, count = self.vector(index, 4)
-        return [Table(self._blob, start + 4 * item, self._budget) for item in range(count)]
+    def pieces(self, root: Table, *, header: bytes = b"") -> list[Any]:
+        """Buffers that join into the flatbuffer. The spans come last, aligned."""
+        writer = _Writer(self, bytearray(bytes(4) + self.identifier + header))
+        _UINT.pack_into(writer.out, 0, writer.table(self.root, root))
+        pieces, end = [writer.out], len(writer.out)
+        for place, data in writer.spans:
+            padding = -(end + 4) % ALIGNMENT
+            _UINT.pack_into(writer.out, place, end + padding - place)
+            pieces += [bytearray(padding) + _UINT.pack(len(data)), data]
+            end += padding + 4 + len(data)
+        return pieces
+
+    def layout(self, name: str, present: tuple[str, ...]) -> _Layout:
+        if (name, present) not in self._layouts:
+            self._layouts[name, present] = self._lay_out(name, present)
+        return self._layouts[name, present]
+
+    def _lay_out(self, name: str, present: tuple[str, ...]) -> _Layout:
+        fields = {field.name: field for field in self.fields[name]}
+        entries = []
+        for field in map(fields.__getitem__, present):
+            if field.type in _SCALARS:
+                entries.append((_SCALARS[field.type], field.slot, "scalar", field))
+            else:
+                entries.append(("I", field.slot, "offset", field))
+            if field.type in self.members:
+                entries.append(("B", field.slot - 1, "tag", field))
+        # Widest first, so that no field needs padding once the first is aligned.
+        entries.sort(key=lambda entry: -struct.calcsize(entry[0]))
+        places = [0] * max((entry[1] + 1 for entry in entries), default=0)
+        codes, children = "<i", []
+        for code, slot, role, field in entries:
+            places[slot] = struct.calcsize(codes)
+            if role == "offset":
+                children.append((field.name, field.type, places[slot]))
+            codes += code
+        packer = struct.Struct(codes)
+        return _Layout(
+            vtable=struct.pack(f"<{len(places) + 2}H", 2 * len(places) + 4, packer.size, *places),
+            packer=packer,
+            alignment=8 if entries and struct.calcsize(entries[0][0]) == 8 else 4,
+            parts=tuple((role, field.name, field.type) for _, _, role, field in entries),
+            children=tuple(children),
+        )
+
+
+class _Writer:
+    """Writes a parent before its children, since offsets must point forward."""
+
+    def __init__(self, schema: Schema, out: bytearray) -> None:
+        self.schema = schema
+        self.out = out
+        self.vtables: dict[bytes, int] = {}
+        self.spans: list[tuple[int, Any]] = []
+
+    def start(self, alignment: int) -> int:
+        """Pad so that what follows a four-byte prefix is aligned, and give the prefix's place."""
+        self.out += bytes((-4 - len(self.out)) % alignment)
+        return len(self.out)
+
+    def table(self, name: str, table: Table) -> int:
+        out, schema = self.out, self.schema
+        layout = schema.layout(name, tuple([key for key in table if table[key] is not None]))
+        if layout.vtable not in self.vtables:
+            self.vtables[layout.vtable] = self.start(2)
+            out += layout.vtable
+        start = self.start(layout.alignment)
+        scalars = [
+            table[key]
+            if role == "scalar"
+            else (schema.tags[kind][table[key][0]] if role == "tag" else 0)
+            for role, key, kind in layout.parts
+        ]
+        out += layout.packer.pack(start - self.vtables[layout.vtable], *scalars)
+        for key, kind, place in layout.children:
+            if kind == "span":
+                self.spans.append((start + place, table[key]))
+            else:
+                _UINT.pack_into(out, start + place, self.child(kind, table[key]) - start - place)
+        return start
+
+    def child(self, kind: str, value: Any) -> int:
+        if kind[0] == "[":
+            return self.vector(kind[1:-1], value)
+        if kind in ("string", "bytes"):
+            data = value.encode() if kind == "string" else bytes(value)
+            start = self.start(4 if kind == "string" else 16)
+            self.out += _UINT.pack(len(data)) + data + b"\0"
+            return start
+        if kind in self.schema.members:
+            member, value = value
+            kind = self.schema.members[kind][self.schema.tags[kind][member] - 1][1]
+        return self.table(kind, value)
+
+    def vector(self, kind: str, items: Sequence[Any]) -> int:
+        count = len(items)
+        if kind in _SCALARS:
+            start = self.start(8 if _SCALARS[kind] in "qQd" else 4)
+            self.out += struct.pack(f"<I{count}{_SCALARS[kind]}", count, *items)
+            return start
+        start = self.start(4)
+        self.out += _UINT.pack(count) + bytes(4 * count)
+        for place, item in zip(range(start + 4, len(self.out), 4), items, strict=True):
+            _UINT.pack_into(self.out, place, self.child(kind, item) - place)
+        return start
+
+
+class _Reader:
+    def __init__(self, schema: Schema, data: memoryview) -> None:
+        self.schema = schema
+        self.data = data
+        self.vtables: dict[int, tuple[int, ...]] = {}
+        # Offsets may share a target, so a small file could describe an endless amount.
+        self.budget = 16 * len(data)
+
+    def follow(self, place: int) -> int:
+        offset: int = _UINT.unpack_from(self.data, place)[0]
+        return place + offset
+
+    def spend(self, amount: int) -> None:
+        self.budget -= amount
+        if self.budget < 0:
+            raise MalformedError("it claims more data than it holds")
+
+    def vtable(self, start: int) -> tuple[int, ...]:
+        place = start - struct.unpack_from("<i", self.data, start)[0]
+        if place not in self.vtables:
+            size = struct.unpack_from("<H", self.data, place)[0] if place >= 0 else 0
+            if size < 4:
+                raise MalformedError("a table in it has no list of fields")
+            self.spend(size)
+            self.vtables[place] = struct.unpack_from(f"<{size // 2 - 2}H", self.data, place + 4)
+        return self.vtables[place]
+
+    def table(self, name: str, start: int, skip: Collection[str] = ()) -> Table:
+        self.spend(8)
+        places = self.vtable(start)
+        table: Table = {}
+        for key, kind, slot in self.schema.fields[name]:
+            place = places[slot] if slot < len(places) and key not in skip else 0
+            if kind in _SCALARS:
+                code = "<" + _SCALARS[kind]
+                table[key] = struct.unpack_from(code, self.data, start + place)[0] if place else 0
+            elif not place:
+                table[key] = None
+            elif kind in self.schema.members:
+                tag = self.data[start + places[slot - 1]] if places[slot - 1] else 0
+                if not 0 < tag <= len(self.schema.members[kind]):
+                    raise MalformedError(f"it has an entry of the unknown kind {tag}")
+                member, kind = self.schema.members[kind][tag - 1]
+                table[key] = member, self.table(kind, self.follow(start + place))
+            else:
+                table[key] = self.child(kind, self.follow(start + place))
+        return table
+
+    def child(self, kind: str, start: int) -> Any:
+        if kind in self.schema.fields:
+            return self.table(kind, start)
+        item = kind[1:-1] if kind[0] == "[" else "ubyte"
+        count = _UINT.unpack_from(self.data, start)[0]
+        start += 4
+        end = start + count * struct.calcsize(_SCALARS.get(item, "I"))
+        if end > len(self.data):
+            raise MalformedError("it claims more data than it holds")
+        self.spend(end - start)
+        if kind == "span":
+            return start, count
+        if kind == "bytes":
+            return self.data[start:end]
+        if kind == "string":
+            return str(self.data[start:end], "utf-8")
+        if item in _SCALARS:
+            return struct.unpack_from(f"<{count}{_SCALARS[item]}", self.data, start)
+        return [self.child(item, self.follow(place)) for place in range(start, end, 4)]

@@ -13,10 +13,10 @@ from trainmod.backends.executorch import runtime
 from trainmod.backends.executorch.native import write
 from trainmod.backends.executorch.runtime import Pool, Program
 from trainmod.errors import ArtifactError
+from trainmod.formats.flatbuffer import Table
 from trainmod.formats.manifest import MethodManifest
 from trainmod.formats.optimizer_record import OptimizerRecord
 from trainmod.formats.pte import ours, schema, tables
-from trainmod.formats.pte.codec import Table
 from trainmod.formats.pte.container import Pte
 from trainmod.module import TrainingModule
 

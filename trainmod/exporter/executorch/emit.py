@@ -16,8 +16,8 @@ from trainmod.exporter.executorch.xnnpack import Node
 from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.value import Value
 from trainmod.extents import Extent
+from trainmod.formats.flatbuffer import Table
 from trainmod.formats.pte import ours, schema
-from trainmod.formats.pte.codec import Table
 from trainmod.formats.pte.container import Pte
 
 _PRIMITIVES = {"+": "add", "*": "mul", "//": "floordiv", "%": "mod"}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmod.exporter.ir.value import Value
-from trainmod.formats.pte.codec import Schema, Table
+from trainmod.formats.flatbuffer import Schema, Table
 
 MAX_RANK = 6
 TRANSPOSE_WEIGHTS, KEEP_DIMS = 0x1, 0x40

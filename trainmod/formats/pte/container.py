@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from trainmod.errors import ArtifactError
 from trainmod.formats.checksum import Buffer
+from trainmod.formats.flatbuffer import MalformedError, Table
 from trainmod.formats.pte import schema
-from trainmod.formats.pte.codec import MalformedError, Table
 
 _HEADER = struct.Struct("<4sIQQQ")
 _SEGMENT_ALIGNMENT = 128

@@ -9,8 +9,8 @@ from pathlib import Path
 from trainmod.errors import ArtifactError
 from trainmod.formats import checksum
 from trainmod.formats.checksum import Buffer
+from trainmod.formats.flatbuffer import MalformedError, Table
 from trainmod.formats.pte import container, schema
-from trainmod.formats.pte.codec import MalformedError, Table
 from trainmod.formats.pte.container import Pte
 
 _HEADER = struct.Struct("<4sIQQQQ")

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainmod.formats.checksum import Buffer
+from trainmod.formats.flatbuffer import Table
 from trainmod.formats.manifest import MethodManifest
 from trainmod.formats.pte import schema
-from trainmod.formats.pte.codec import Table
 from trainmod.formats.pte.container import OVERREAD, Pte
 
 # Every method has these arenas. Weights and buffers are at the same offsets in all of them.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from trainmod.formats.pte.codec import Schema, Table
+from trainmod.formats.flatbuffer import Schema, Table
 
 PROGRAM = Schema(
     "Program",

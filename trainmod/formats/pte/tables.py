@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainmod.errors import ArtifactError
+from trainmod.formats.flatbuffer import Table
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 from trainmod.formats.pte import schema
-from trainmod.formats.pte.codec import Table
 from trainmod.formats.pte.container import Pte
 from trainmod.formats.pte.ours import make_plan
 from trainmod.signature import check_tables, quoted
