@@ -158,6 +158,12 @@ def test_a_mixture_of_experts_routes_each_batch_afresh(backend, tmp_path):
         np.testing.assert_allclose(module.named_gradients()["weight"], model.weight.grad, atol=1e-4)
 
 
+def test_an_output_may_be_empty(backend, tmp_path):
+    model = Expression(lambda w: [w[:0].cos(), w.sin()], torch.randn(2, 3))
+    with trainmod.load(export(model, (), tmp_path, backend)) as module:
+        assert module.execute_forward_backward("forward", ())[1].shape == (0, 3)
+
+
 def test_a_complex_output_is_refused(tmp_path):
     class Spectrum(nn.Linear):
         def forward(self, x):

@@ -85,10 +85,11 @@ def value_info(name: str, port: Port, scope: str = "") -> ValueInfoProto:
     return info
 
 
-def port_of(info: ValueInfoProto, file: str) -> Port:
+def port_of(info: ValueInfoProto, file: str, least: int = 1) -> Port:
+    """A size under `least` is taken to be dynamic, as some exporters mean by 0."""
     kind = info.type.tensor_type
     shape = tuple(
-        dim.dim_value if dim.dim_value > 0 else dim.dim_param or f"{info.name}[{axis}]"
+        dim.dim_value if dim.dim_value >= least else dim.dim_param or f"{info.name}[{axis}]"
         for axis, dim in enumerate(kind.shape.dim)
     )
     return Port(info.name, shape, dtype_of(kind.elem_type, info.name, file))

@@ -206,7 +206,7 @@ def _own_program(
             state[port.name] = _restored(state[port.name], port.dtype, exact)
     first = next(iter(manifest.methods.values()))
     frozen = [
-        edit.port_of(info, graphs[TRAINING].file)
+        edit.port_of(info, graphs[TRAINING].file, least=0)
         for info in graphs[TRAINING].model.graph.input[len(first.inputs) + len(state) :]
         if info.name != ort_native.RESET and not info.name.endswith(ort_native.BUFFER_SUFFIX)
     ]
