@@ -71,7 +71,7 @@ def _are_fixed(values: Sequence[Value], location: Location, seen: dict[str, Loca
 
 
 def _is_check_of_variances() -> bool:
-    """`gaussian_nll_loss` reads a value only to reject a negative variance, which it then clamps."""
+    """`gaussian_nll_loss` reads a value only to reject a negative variance, and then clamps."""
     code = torch.nn.functional.gaussian_nll_loss.__code__
     return any(frame.f_code is code for frame, _ in frames_from(sys._getframe()))
 
