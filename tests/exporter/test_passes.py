@@ -15,6 +15,7 @@ from trainmod.exporter.ir.evaluate import evaluate
 from trainmod.exporter.ir.value import FLOAT, INT, Value, walk
 from trainmod.exporter.passes import Target
 from trainmod.exporter.passes.constants import fold_constants
+from trainmod.exporter.passes.early_masks import compare_early
 from trainmod.exporter.passes.gates import expand_gates
 from trainmod.exporter.passes.layout import sink_transposes
 from trainmod.exporter.passes.long_sums import stage_long_sums
@@ -98,6 +99,15 @@ def test_a_gate_selects_only_where_its_gradient_may_be_infinite():
     x = given("x", 9)
     for gradient, selects in ((ops.mul(x, 2.0), 0), (ops.div(1.0, x), 1)):
         assert kinds(expand_gates([ops.gate(ops.lt(0.0, x), gradient)]))["where"] == selects
+
+
+def test_a_comparison_runs_as_soon_as_it_can():
+    a, b = ops.exp(given("x", 9)), ops.neg(given("y", 9))
+    late = ops.tanh(ops.maximum(a, b))
+    order = [
+        value.op for value in walk(rewritten(compare_early, ops.where(ops.lt(a, b), late, 0.0)))
+    ]
+    assert order.index("lt") < order.index("maximum")
 
 
 def test_no_long_sum_is_left():
