@@ -27,25 +27,28 @@ _LONGEST_UNROLLED = 4096
 class _Lstm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projected: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> State:
-        history, hs, cs = [], [h], [c]
+        steps, hs, cs = [], [h], [c]
         for step in projected.unbind(0):
-            history.append(torch.addmm(step, h, weight.t()))
-            i, f, g, o = history[-1].chunk(4, 1)
-            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-            h = o.sigmoid() * c.tanh()
+            i, f, g, o = torch.addmm(step, h, weight.t()).chunk(4, 1)
+            i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+            c = f * c + i * g
+            squashed = c.tanh()
+            h = o * squashed
+            steps.append((i, f, g, o, squashed, hs[-1], cs[-1]))
             hs.append(h)
             cs.append(c)
-        previous_h, previous_c, all_c = (torch.stack(x) for x in (hs[:-1], cs[:-1], cs[1:]))
-        ctx.save_for_backward(torch.stack(history), previous_h, previous_c, all_c, weight)
+        ctx.steps = steps
+        ctx.save_for_backward(weight)
         ctx.set_materialize_grads(False)
-        return torch.stack(hs[1:]), all_c
+        return torch.stack(hs[1:]), torch.stack(cs[1:])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_hs: Tensor | None, d_cs: Tensor | None) -> State:
-        gates, previous_h, previous_c, all_c, weight = ctx.saved_tensors
-        i, f, g, o = gates.chunk(4, 2)
-        i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), all_c.tanh()
+        (weight,) = ctx.saved_tensors
+        i, f, g, o, squashed, previous_h, previous_c = map(
+            torch.stack, zip(*ctx.steps, strict=True)
+        )
         h_to_c = o * (1 - squashed * squashed)
         slopes = (
             g * i * (1 - i),
@@ -53,13 +56,13 @@ class _Lstm(torch.autograd.Function):
             i * (1 - g * g),
             squashed * o * (1 - o),
         )
-        local, h_to_c, f = (x.unbind(0) for x in (torch.cat(slopes, 2), h_to_c, f))
-        d_h, d_c, d_gates = torch.zeros_like(all_c[0]), torch.zeros_like(all_c[0]), []
-        for t in reversed(range(len(gates))):
+        local = torch.cat(slopes, 2)
+        d_h, d_c, d_gates = torch.zeros_like(f[0]), torch.zeros_like(f[0]), []
+        for t in reversed(range(len(ctx.steps))):
             d_h = d_h if d_hs is None else d_h + d_hs[t]
             d_c = (d_c if d_cs is None else d_c + d_cs[t]) + d_h * h_to_c[t]
             d_gates.append(torch.cat((d_c, d_c, d_c, d_h), 1) * local[t])
-            d_h, d_c = d_gates[-1] @ weight, d_c * f[t]
+            d_h, d_c = d_gates[-1] @ weight, d_c * ctx.steps[t][1]
         d_projected = torch.stack(d_gates[::-1])
         return d_projected, d_h, d_c, d_projected.flatten(0, 1).t() @ previous_h.flatten(0, 1)
 
