@@ -26,8 +26,8 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Schedule:
-    rounds: int = 5
-    seconds: float = 0.3
+    rounds: int = 21
+    seconds: float = 0.12
 
 
 def summarise(medians: Sequence[float]) -> dict[str, Any]:
