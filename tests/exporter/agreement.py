@@ -35,7 +35,7 @@ def autograd(model, batch, dtype):
     trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
     gradients = torch.autograd.grad(outputs[0], list(trained.values()), materialize_grads=True)
     return [x.detach().numpy() for x in outputs], dict(
-        zip(trained, map(np.array, gradients), strict=True)
+        zip(trained, (g.numpy() for g in gradients), strict=True)
     )
 
 
