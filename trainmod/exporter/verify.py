@@ -62,15 +62,14 @@ def _verify_other_sizes(
     given = {name: extents[name] for name in described.symbols}
     least = {name: bounds[0] for name, bounds in described.symbols.items()}
     shorter = {name: min(max(size - 1, least[name], 2), size) for name, size in given.items()}
-    if shorter != given and (inputs := _cut(module, call, described, shorter)):
-        _verify(module, method, call, described, inputs)
+    if shorter != given and (cut := _cut(module, call, described, shorter)):
+        _verify(module, method, call, described, cut[0])
     # Torch traces `if length > 1` as true without recording that it asked.
     for name in (name for name in given if least[name] == 1 < given[name]):
-        if not (inputs := _cut(module, call, described, given | {name: 1})):
+        if not (cut := _cut(module, call, described, given | {name: 1})):
             continue
-        state = {fqn: array.copy() for fqn, array in module._state().items()}
+        inputs, theirs = cut
         ours = module.execute_forward_backward(method, [to_array(x) for x in inputs])[0]
-        theirs = run_eagerly(call, inputs, state, torch.float32, evaluate=False).outputs[0]
         if not np.allclose(ours, theirs, rtol=_FAR_OFF, atol=1e-4):
             raise ExportError(
                 f"method {method!r} takes another path through the model's code when the dynamic "
@@ -195,14 +194,14 @@ def _misses(
 
 def _cut(
     module: TrainingModule, call: Call, described: MethodManifest, sizes: Mapping[str, int]
-) -> list[Tensor]:
-    """The example cut down to these sizes; nothing if that is not a batch the model takes."""
+) -> tuple[list[Tensor], Array] | None:
+    """The example cut down to these sizes and PyTorch's loss on it, if the model takes it."""
     if not all(resolve(condition, sizes) for condition in described.conditions):
-        return []
+        return None
     pairs = zip(described.inputs, call.examples.values(), strict=True)
     inputs = [x[tuple(slice(resolve(extent, sizes)) for extent in port.shape)] for port, x in pairs]
     try:
         loss = run_eagerly(call, inputs, module._state(), torch.float32, evaluate=False).outputs[0]
     except Exception:
-        return []
-    return inputs if np.isfinite(loss).all() else []
+        return None
+    return (inputs, loss) if np.isfinite(loss).all() else None

@@ -150,6 +150,10 @@ def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     return Value("clamp", (x,), x.shape, FLOAT, low=float(low), high=float(high))
 
 
+def is_relu(x: Value) -> bool:
+    return x.op == "clamp" and (x["low"], x["high"]) == (0, math.inf)
+
+
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = _common_dtype(a, b)
     condition, a, b = cast(condition, BOOL), as_value(a, dtype), as_value(b, dtype)

@@ -61,7 +61,6 @@ FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
 
-LEAVES = frozenset({"input", "state", "constant", "size", "arange"})
 UNARY = frozenset(
     {
         *("neg", "abs", "sign", "floor", "ceil", "round", "not", "isnan"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
 from trainmod.exporter.onnx.builder import Builder
 
@@ -55,7 +55,7 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             )
         case "gelu", [x]:
             return b.node("Gelu", x, approximate="tanh" if value["approximate"] else "none")
-        case "clamp", [x] if (value["low"], value["high"]) == (0, math.inf):
+        case "clamp", [x] if ops.is_relu(value):
             return b.node("Relu", x)
         case "clamp", [x]:
             return b.node(

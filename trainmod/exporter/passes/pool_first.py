@@ -5,8 +5,6 @@ Both keep the order of a window's entries. A ReLU makes ties at zero, but passes
 
 from __future__ import annotations
 
-import math
-
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import Value, count_uses, rewrite, walk
 
@@ -16,7 +14,7 @@ def pool_first(roots: list[Value]) -> list[Value]:
     pools = {v.inputs[0]: v for v in walk(roots) if v.op == "max_pool"}
     gated = {v: v.inputs[1].inputs[1] for v in walk(roots) if _gates_unpooling(v, pools)}
     # A ReLU is read by its pool alone, or also by its gate's test and the pool's gradient.
-    movable = {y for y in pools if _is_relu(y) and uses[y] == (3 if y in gated.values() else 1)}
+    movable = {y for y in pools if ops.is_relu(y) and uses[y] == (3 if y in gated.values() else 1)}
     moved: dict[Value, tuple[Value, Value]] = {}
 
     def rule(new: Value, old: Value) -> Value | None:
@@ -37,10 +35,6 @@ def pool_first(roots: list[Value]) -> list[Value]:
         return None
 
     return rewrite(roots, rule)
-
-
-def _is_relu(value: Value) -> bool:
-    return value.op == "clamp" and (value["low"], value["high"]) == (0, math.inf)
 
 
 def _gates_unpooling(value: Value, pools: dict[Value, Value]) -> bool:
