@@ -10,8 +10,9 @@ import numpy as np
 from trainmod.errors import ExportError
 from trainmod.exporter import passes
 from trainmod.exporter.calling import Call
-from trainmod.exporter.capture.joint import Trace, trace
+from trainmod.exporter.capture.joint import Trace
 from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.capture.watching import watched_trace
 from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
 from trainmod.exporter.ir.program import Method, Program
@@ -33,7 +34,7 @@ class Request:
 def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded: bool) -> Program:
     """With `bounded`, every dynamic dimension gets a greatest size."""
     weights = Weights({name: request.call.model for name, request in requests.items()})
-    traces = {name: trace(request.call, weights.leaves) for name, request in requests.items()}
+    traces = {name: watched_trace(r.call, weights.leaves) for name, r in requests.items()}
     updated = {name for training, _, _ in traces.values() for name in training.updates}
     graphs = []
     for training, evaluation, _ in traces.values():

@@ -37,6 +37,7 @@ class Trace:
     gradients: dict[str, Value] = field(default_factory=dict)
     updates: dict[str, Value] = field(default_factory=dict)
     values_read: dict[str, Location] = field(default_factory=dict)
+    draws: list[tuple[Any, list[Value]]] = field(default_factory=list)
 
     @property
     def results(self) -> list[Value]:
@@ -93,6 +94,7 @@ def _trace(
                 [(name, tracer.read(x)) for name, x in outputs],
                 {name: tracer.read(x) for name, x in captured.items()},
                 values_read=tracer.values_read,
+                draws=tracer.draws,
             )
             if not evaluate:
                 trained = {name: x for name, x in tensors.items() if x.requires_grad}

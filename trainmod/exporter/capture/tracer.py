@@ -16,20 +16,20 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainmod.errors import ExportError
 from trainmod.exporter import randomness, rules
 from trainmod.exporter.capture import reading, selections
 from trainmod.exporter.capture.aliases import Cell, strided_view
+from trainmod.exporter.capture.bindings import Bindings
 from trainmod.exporter.capture.location import Location, frames_from, locate
 from trainmod.exporter.capture.symbols import Symbols
-from trainmod.exporter.ir import ops, random
+from trainmod.exporter.ir import random
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules import Result, complex_numbers
-from trainmod.exporter.tensors import numpy_dtype, to_array
+from trainmod.exporter.tensors import numpy_dtype
 
 aten = torch.ops.aten
 
@@ -50,30 +50,21 @@ class Tracer(TorchDispatchMode):
         self._widened = widened
         self._symbols = symbols
         self._module_names = module_names
-        # By id, with the tensor, so that the id is not reused.
-        self._cells: dict[int, tuple[Tensor, Cell]] = {}
-        self._outside: set[Cell] = set()
+        self.bindings = Bindings(symbols, self.location)
         self._decomposing: list[OpOverload] = []
         self._forward_locations: dict[int, Location] = {}
         # Named constants whose values Python code has read.
         self.values_read: dict[str, Location] = {}
+        # Every error that an operator raised. The model's code may have caught it and gone on.
+        self.raised: list[tuple[Exception, Location]] = []
+        # Each random operator that was called, and what it returned.
+        self.draws: list[tuple[OpOverload, list[Value]]] = []
 
     def bind(self, tensor: Tensor, value: Value) -> Cell:
-        cell = Cell(value)
-        cell.strides = self._symbols.shape(tensor.stride())
-        self._cells[id(tensor)] = (tensor, cell)
-        return cell
+        return self.bindings.bind(tensor, value)
 
     def read(self, tensor: Tensor) -> Value:
-        return self._cell(tensor).read()
-
-    def _cell(self, tensor: Tensor) -> Cell:
-        if id(tensor) not in self._cells:
-            if isinstance(tensor, FakeTensor):
-                raise ExportError(f"a tensor {self.location()} was made outside the traced call.")
-            with _disable_current_modes():
-                self._outside.add(self.bind(tensor, ops.constant(to_array(tensor).copy())))
-        return self._cells[id(tensor)][1]
+        return self.bindings.cell(tensor).read()
 
     def location(self) -> Location:
         """In the backward pass, the place of the forward call that is being differentiated."""
@@ -85,7 +76,15 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        is_outermost = not self._decomposing
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except Exception as error:
+            if is_outermost:
+                self.raised.append((error, self.location()))
+            raise
+
+    def _dispatch(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         name = func._schema.name
         if name in _QUERIES or func.namespace == "profiler":
             return func(*args, **kwargs)
@@ -104,7 +103,9 @@ class Tracer(TorchDispatchMode):
             return self._change_view(func, args, kwargs)
         if (draw := randomness.DRAWS.get(func)) is not None:
             with self:
-                return draw(self._uniform, *args, **kwargs)
+                drawn = draw(self._uniform, *args, **kwargs)
+            self.draws.append((func, [self.read(x) for x in tree_leaves(drawn)]))
+            return drawn
         if (fixed := selections.resolve(func, args, kwargs, self._contents)) is not None:
             with self:
                 return fixed()
@@ -189,12 +190,12 @@ class Tracer(TorchDispatchMode):
                 def view(base: Value, i: int = i) -> Any:
                     return run([base, *operands[1:]])[i]
 
-                self._cells[id(tensor)] = (tensor, Cell(value, self._cell(args[0]), view))
+                self.bindings.alias(tensor, Cell(value, self.bindings.cell(args[0]), view))
             else:
                 self.bind(tensor, value)
         # What follows the results are (position, value) pairs: the arguments that it wrote to.
         for position, value in values[len(outs) :]:
-            self._store(given[position], value)
+            self.bindings.store(given[position], value)
         return True
 
     def _result(self, x: Tensor) -> Result:
@@ -234,18 +235,18 @@ class Tracer(TorchDispatchMode):
             if tensor is None or source is None:
                 continue
             if func.is_view:
-                self._cells[id(tensor)] = (tensor, self._cell(source))
+                self.bindings.alias(tensor, self.bindings.cell(source))
             else:
                 self.bind(tensor, self._result(tensor).conform(self.read(source), func))
 
     def _bind_strided(self, base: Tensor, out: Tensor) -> None:
-        root, shape = self._cell(base).root, self._symbols.shape
+        root, shape = self.bindings.cell(base).root, self._symbols.shape
         if base.is_complex() or root.read().rank != len(root.strides):
             raise NotImplementedError("it is given a complex tensor")
         view = strided_view(
             root, shape(out.shape), shape(out.stride()), *shape([out.storage_offset()])
         )
-        self._cells[id(out)] = (out, Cell(view(root.read()), root, view))
+        self.bindings.alias(out, Cell(view(root.read()), root, view))
 
     def _write(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         """An in-place or `out=` call: compute the plain form, then store its result."""
@@ -262,19 +263,10 @@ class Tracer(TorchDispatchMode):
         for target, result in zip(tree_leaves(targets), tree_leaves(results), strict=True):
             if outs and target.shape != result.shape:
                 self.bind(target.resize_(result.shape), self.read(result))
-            self._store(target, self.read(result))
+            self.bindings.store(target, self.read(result))
         if not func._schema.returns:
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
-
-    def _store(self, tensor: Tensor, value: Value) -> None:
-        cell = self._cell(tensor)
-        if cell.root in self._outside:
-            raise ExportError(
-                f"the code {self.location()} writes to a tensor that outlives the call but is not "
-                "a buffer. Register it with register_buffer, so that it is kept between steps."
-            )
-        cell.write(ops.cast(value, cell.read().dtype))
 
     def _change_view(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         """`t_`, `unsqueeze_` and their like make a tensor a view of what it was."""
@@ -282,8 +274,8 @@ class Tracer(TorchDispatchMode):
         if plain is None or not plain.is_view:
             raise ExportError(self._refusal(func, "it replaces a tensor's storage"))
         with self:
-            cell = self._cell(plain(*args, **kwargs))
-        self._cells[id(args[0])] = (args[0], cell)
+            cell = self.bindings.cell(plain(*args, **kwargs))
+        self.bindings.alias(args[0], cell)
         return func(*args, **kwargs)
 
     def _refusal(self, func: OpOverload, why: str) -> str:
