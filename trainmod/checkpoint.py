@@ -70,6 +70,7 @@ def save(
     """`save_checkpoint`, with a `Trainer`'s position."""
     check_pair(module, optimizer)
     with module._lock:
+        module._files.check_other(path, "a checkpoint")
         tensors = module._state()
         if optimizer is not None:
             for name, slots in optimizer._state.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from trainmod.arrays import Array, Outputs, outputs_named
 from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError
-from trainmod.formats.atomic import as_path
+from trainmod.formats.artifact_files import ArtifactFiles
+from trainmod.formats.atomic import as_path, warn_of_file_name
 from trainmod.formats.manifest import RANDOM_STATE, Manifest, Port
 from trainmod.formats.optimizer_record import OptimizerRecord
 from trainmod.inputs import InputChecker
+from trainmod.interrupts import is_interrupt, snapshot
 from trainmod.method import Method
 from trainmod.signature import Signature, quoted
 
@@ -38,11 +41,7 @@ class TrainingModule(ABC):
     """
 
     _backend: ClassVar[str]
-    # Whether `_step` leaves the buffers alone when it fails. If not, they are copied before it.
-    _step_is_atomic: ClassVar[bool] = False
-    # Whether a step of one method overwrites the gradients of another.
-    _methods_share_gradients: ClassVar[bool] = False
-    # Whether `_save` can store an optimizer.
+    # Whether `_save` writes a folder, which has a place for an optimizer.
     _saves_optimizer: ClassVar[bool] = False
 
     def __init__(
@@ -61,10 +60,13 @@ class TrainingModule(ABC):
         foreign eval graphs that take other inputs than the step.
         """
         self._lock = threading.RLock()
+        _modules.add(self)
         self._closed = False
         self._manifest = manifest
+        self._files = ArtifactFiles()
+        eval_inputs = eval_inputs or {}
         self._methods = {
-            name: Method(name, method, joint_outputs[name], buffers, (eval_inputs or {}).get(name))
+            name: Method(name, method, joint_outputs[name], buffers, eval_inputs.get(name))
             for name, method in manifest.methods.items()
         }
         self._arrays: dict[str, Array] = {}
@@ -93,19 +95,16 @@ class TrainingModule(ABC):
         with self._lock:
             method = self._method(method_name)
             arrays = method.step_inputs.check(inputs)
-            if self._methods_share_gradients:
-                for other in self._methods.values():
-                    other.no_gradients = "another method has stepped since its last step"
+            restore_buffers = snapshot(method.updated) if method.updated else None
             method.no_gradients = "its last step failed"
-            before = () if self._step_is_atomic else [(b, b.copy()) for b in method.updated]
             try:
-                results = self._step(method_name, arrays)
+                outputs = method.step_outputs(self._step(method_name, arrays))
+                method.no_gradients = None
             except BaseException as error:
-                for buffer, values in before:
-                    buffer[...] = values
+                if restore_buffers is not None:
+                    restore_buffers()
                 _explain(error, method.step_inputs, arrays)
-            method.no_gradients = None
-            return method.step_outputs(results)
+            return outputs
 
     def named_parameters(self, method_name: str = "forward") -> dict[str, Array]:
         """FQN -> live, writable array of each trained weight."""
@@ -153,6 +152,7 @@ class TrainingModule(ABC):
         with self._lock:
             self._check_open()
             destination = as_path(path)
+            self._files.check_artifact(destination)
             record = None
             if optimizer is not None:
                 if not hasattr(optimizer, "_record"):
@@ -168,7 +168,10 @@ class TrainingModule(ABC):
                         "optimizer's state. Use trainmod.save_checkpoint to keep it.",
                         stacklevel=2,
                     )
+            if self._saves_optimizer:
+                warn_of_file_name(destination, stacklevel=2)
             self._save(destination, record)
+            self._files.add(destination)
             return destination
 
     def export_inference(
@@ -184,6 +187,7 @@ class TrainingModule(ABC):
             names = self._chosen(method, output_names, "output_names")
             self._needs(method_name, names)
             destination = as_path(path)
+            self._files.check_other(destination, "an inference model")
             self._export_inference(destination, method_name, names)
             return destination
 
@@ -217,7 +221,10 @@ class TrainingModule(ABC):
 
     @abstractmethod
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
-        """Fill the live gradients, update the buffers, and return new arrays of the outputs."""
+        """Fill the live gradients, update the buffers, and return new arrays of the outputs.
+
+        If it raises, the caller puts the buffers back.
+        """
 
     @abstractmethod
     def _infer(
@@ -250,8 +257,13 @@ class TrainingModule(ABC):
         return tuple(port.name for port in manifest.inputs if port.name in needed)
 
     def _frozen(self) -> FrozenWeights:
-        m = self._manifest
-        return FrozenWeights(m.frozen_hash, m.frozen_tensors, m.frozen_values, m.frozen_bytes)
+        manifest = self._manifest
+        return FrozenWeights(
+            hash=manifest.frozen_hash,
+            tensors=manifest.frozen_tensors,
+            values=manifest.frozen_values,
+            bytes=manifest.frozen_bytes,
+        )
 
     def _artifact_optimizer(self) -> OptimizerRecord | None:
         """The artifact's optimizer model, with any state that its checkpoint holds."""
@@ -302,7 +314,8 @@ class TrainingModule(ABC):
         if (
             not isinstance(chosen, Sequence)
             or not all(isinstance(name, str) for name in chosen)
-            or not 0 < len(set(chosen)) == len(chosen)
+            or not chosen
+            or len(set(chosen)) < len(chosen)
         ):
             raise InputError(
                 f"{option} must be a sequence of one or more distinct names, but is {names!r}."
@@ -320,6 +333,19 @@ class TrainingModule(ABC):
         return outputs_named(names)(results)
 
 
+_modules: weakref.WeakSet[TrainingModule] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """Give each module a new lock, as a forked child lacks any thread that held the old one."""
+    for module in _modules:
+        module._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
 def _seed(state: Array, seed: int | None) -> None:
     """Set the seed in dropout's buffer. The step count stays, so a saved run goes on."""
     if seed is None:
@@ -332,8 +358,10 @@ def _seed(state: Array, seed: int | None) -> None:
 
 def _explain(error: BaseException, checker: InputChecker, arrays: Sequence[Array]) -> NoReturn:
     """Raise `error` from a hook as the error that says most about its cause."""
-    if not isinstance(error, Exception) or isinstance(error, ArtifactError):
+    if is_interrupt(error) or isinstance(error, ArtifactError):
         raise error
+    if error.__cause__ is not None and is_interrupt(error.__cause__):
+        raise error.__cause__  # the backend took it for the runtime's
     explanation = checker.explain(arrays)
     if explanation is not None:
         raise explanation from error

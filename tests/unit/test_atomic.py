@@ -26,7 +26,7 @@ def save_folder(path, text, *names):
 
 def save_pair(path, companion, text):
     with atomic.staged(path) as staged:
-        staged.write_text(f"see {companion}")
+        staged.write_text(f"\x08see {companion}")
         staged.with_name(companion).write_text(text)
 
 
@@ -49,7 +49,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
     assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600
 
 
-def test_replacing_a_folder_keeps_the_users_files_and_drops_stale_parts(tmp_path):
+def test_replacing_a_folder_keeps_every_file_that_it_does_not_replace(tmp_path):
     folder = tmp_path / "run"
     save_folder(folder, "old", "eval_model.onnx")
     (folder / "logs").mkdir()
@@ -58,6 +58,7 @@ def test_replacing_a_folder_keeps_the_users_files_and_drops_stale_parts(tmp_path
     save_folder(folder, "new")
     assert contents(tmp_path) == {
         "run/training_model.onnx": "new",
+        "run/eval_model.onnx": "old",
         "run/logs/loss.csv": "mine",
         "run/training_model.backup.onnx": "mine",
     }

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError
+from trainmod.formats.artifact_files import ArtifactFiles, note_read
 from trainmod.formats.atomic import as_path
 from trainmod.module import TrainingModule
 from trainmod.signature import quoted
@@ -131,7 +132,14 @@ def load(
         if getattr(options, option) is not None and option not in BACKENDS[name].options:
             raise InputError(f"the {name} backend does not take {option}=. Leave it out.")
     require(name)
-    module: TrainingModule = _implementation(name).load(found, options)
+    files = ArtifactFiles()
+    with files.recording():
+        module: TrainingModule = _implementation(name).load(found, options)
+        if isinstance(options.data, Path):
+            note_read(options.data)
+    if isinstance(found, Path):
+        files.add(found)
+    module._files = files
     return module
 
 

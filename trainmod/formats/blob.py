@@ -15,7 +15,7 @@ import numpy as np
 
 from trainmod.arrays import Array, aligned_copy
 from trainmod.errors import ArtifactError
-from trainmod.formats import checksum
+from trainmod.formats import artifact_files, checksum
 
 # Frozen weights that together pass this size stay in their file, apart from the small ones.
 MAP_ABOVE = 32 << 20
@@ -50,6 +50,7 @@ class Blob:
             raise ArtifactError(f"{path} must be a file, but is {kind}. Check the path.")
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
+        artifact_files.note_read(path)
         self._stamp = self._current_stamp()
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
 

@@ -13,9 +13,16 @@ import numpy as np
 
 from trainmod.arrays import Array, aligned_copy
 from trainmod.errors import ArtifactError
+from trainmod.formats import (
+    atomic,
+    onnx_grain,
+    ort_checkpoint,
+    ort_foreign,
+    ort_native,
+    ort_optimizer,
+)
 from trainmod.formats import manifest as manifests
 from trainmod.formats import onnx_edit as edit
-from trainmod.formats import onnx_grain, ort_checkpoint, ort_foreign, ort_native, ort_optimizer
 from trainmod.formats import onnx_wire as wire
 from trainmod.formats.blob import Blob, copied, is_view, settled
 from trainmod.formats.manifest import Manifest
@@ -92,7 +99,27 @@ def rewrite(folder: Folder, path: Path, optimizer: OptimizerRecord | None) -> No
         models[OPTIMIZER] = ort_optimizer.build(optimizer)
         stored = ort_optimizer.state(optimizer, checkpoint.trained)
         checkpoint = dataclasses.replace(checkpoint, optimizer=stored)
+    _check_remaining(atomic.destination_of(path), models, folder.properties)
     _write(path, models, checkpoint)
+
+
+def _check_remaining(
+    destination: Path, models: Mapping[str, ModelProto], properties: Mapping[str, object]
+) -> None:
+    """Refuse a folder where another model's graphs would remain, and be read as this one's."""
+    read_too = [EVAL, OPTIMIZER]
+    if _FIRST_METHOD_ONLY in properties:
+        read_too.append(_file(TRAINING, 1))
+    remaining = [n for n in read_too if n not in models and os.path.lexists(destination / n)]
+    if not remaining or not (destination / TRAINING).is_file():
+        return
+    there = wire.read_whole(Blob(destination / TRAINING, "the training model"))
+    ours = models[TRAINING]
+    if there.graph != ours.graph or there.metadata_props != ours.metadata_props:
+        raise ArtifactError(
+            f"{destination} holds {' and '.join(remaining)} of another model, which this module "
+            "has nothing to replace with. Save to a new folder, or delete what you do not need."
+        )
 
 
 def _checkpoint(
