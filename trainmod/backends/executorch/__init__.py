@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainmod.backends.executorch import runtime
+from trainmod.backends.executorch import versions
 from trainmod.backends.executorch.foreign import ForeignModule
 from trainmod.backends.executorch.native import NativeModule
 from trainmod.errors import ArtifactError
@@ -20,14 +19,7 @@ if TYPE_CHECKING:
 
 
 def problem() -> str | None:
-    for package in ("executorch", "torch"):
-        try:
-            found = importlib.util.find_spec(package) is not None
-        except (ImportError, ValueError):
-            found = False
-        if not found:
-            return f"{package} is not installed. Run {runtime.INSTALL}."
-    return None
+    return versions.problem()
 
 
 def load(source: Path | bytes, options: Options) -> TrainingModule:
@@ -61,7 +53,7 @@ def load(source: Path | bytes, options: Options) -> TrainingModule:
         data = _with_weights(pte, source, options.data)
     elif options.data is not None:
         raise _needs_no_data(name)
-    return ForeignModule(data, name, pte, options.threads)
+    return ForeignModule(data, name, options.threads)
 
 
 def _needs_no_data(name: str) -> ArtifactError:

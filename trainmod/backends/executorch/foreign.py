@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.executorch import runtime
 from trainmod.backends.executorch.native import write
 from trainmod.backends.executorch.runtime import Pool, Program
+from trainmod.backends.trial import Trial
 from trainmod.errors import ArtifactError
 from trainmod.formats.flatbuffer import Table
 from trainmod.formats.manifest import MethodManifest
 from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.formats.pte import ours, schema, tables
-from trainmod.formats.pte.container import Pte
+from trainmod.formats.pte import container, ours, schema, tables
 from trainmod.module import TrainingModule
 
 
@@ -29,19 +29,21 @@ class _Step:
         self._inputs = tables.entries_of(plan, "inputs")
         self._first = first = len(manifest.outputs)
         self._generation = Pool.generation
-        self._native = program.load(self._name)
+        self._native = program.load(self._name, keep=())
         second = first + len(manifest.parameters)
         entries = [entry for _, entry in tables.entries_of(plan, "outputs")]
         buffers = tables.buffers_of(plan, len(manifest.parameters))
         flat = self._native.get_outputs(clone_outputs=False)
 
-        # FQN -> the live array and the tensor in the plan.
-        self.state: dict[str, tuple[Array, Table]] = {
-            fqn: (program.view(flat[index]), entries[index])
+        # FQN -> the live array, and its index among the plan's values.
+        self.state: dict[str, tuple[Array, int]] = {
+            fqn: (program.view(flat[index]), plan["outputs"][index])
             for index, fqn in enumerate(manifest.parameters, second)
         }
+        indices = {id(value["val"][1]): index for index, value in enumerate(plan["values"])}
         for fqn in manifest.buffers:
-            self.state[fqn] = program.view(self._native.get_attribute(fqn)), buffers[fqn]
+            array = program.view(self._native.get_attribute(fqn))
+            self.state[fqn] = array, indices[id(buffers[fqn])]
         # A gradient may be a view, a constant, or another gradient. Those are copied out.
         places = [schema.place_of(entry) for entry in entries]
         self._copied: list[tuple[int, Array]] = []
@@ -74,17 +76,13 @@ class _Step:
             except RuntimeError as error:
                 raise runtime.failure(error, self._name) from None
         for index, gradient in self._copied:
-            gradient[...] = flat[index].numpy()
-        return [_owned(output) for output in flat[: self._first]]
+            gradient[...] = runtime.as_array(flat[index])
+        return [runtime.as_array(output).copy() for output in flat[: self._first]]
 
     def _reload(self) -> None:
-        kept = [(array, array.copy()) for array, _ in self.state.values()]
-        try:
-            self._native = self._program.load(self._name)
-            self._generation = Pool.generation
-        finally:
-            for array, values in kept:
-                array[...] = values
+        keep = [array for array, _ in self.state.values()]
+        self._native = self._program.load(self._name, keep=keep)
+        self._generation = Pool.generation
 
 
 def _is_plain(tensor: Table) -> bool:
@@ -97,17 +95,23 @@ def _laid_out(array: Array, order: Sequence[int] | None) -> Array:
     return array.transpose(order or ()).copy().transpose(np.argsort(order or ()).tolist())
 
 
-def _owned(output: Any) -> Array:
-    return np.array(output.numpy() if hasattr(output, "numpy") else output, order="C")
-
-
 class ForeignModule(TrainingModule):
     _backend = "executorch"
 
-    def __init__(self, data: bytes, name: str, pte: Pte, threads: int | None) -> None:
+    def __init__(self, data: bytes, name: str, threads: int | None) -> None:
+        pte = container.read(data, name)
         manifest = tables.describe(pte, name)
+        runtime.bindings()  # a runtime that does not import is no fault of the file's
+        self._data, self._name = data, name
+        self._trial = Trial(
+            name,
+            ForeignModule,
+            (data, name, threads),
+            import_runtime=runtime.bindings,
+            size=len(data) + max(sum(plan["non_const_buffer_sizes"][1:]) for plan in pte.plans),
+        )
+        self._trial.load()
         Pool.claim(self, threads)
-        self._contents = pte
         plans = {plan["name"]: plan for plan in reversed(pte.plans)}
         self._steps = {
             key: _Step(Program(data, name), plans[key], method)
@@ -130,13 +134,19 @@ class ForeignModule(TrainingModule):
             method.updated = list(method.buffers.values())
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        self._trial.step(self, method, inputs)
         return self._steps[method].run(inputs)
 
     def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
-        pte = self._contents
+        pte = container.read(self._data, self._name)
+        plans = {plan["name"]: plan for plan in reversed(pte.plans)}
+        live = {
+            id(plans[key]["values"][index]["val"][1]): array
+            for key, step in self._steps.items()
+            for array, index in step.state.values()
+        }
         # Tensors that began equal share one block in the file, so each gets a new one.
         old, pte.mutable = pte.mutable, [b""]
-        live = {id(t): array for step in self._steps.values() for array, t in step.state.values()}
         for plan in pte.plans:
             for tensor in schema.tensors(plan):
                 if id(tensor) in live:
@@ -157,5 +167,6 @@ class ForeignModule(TrainingModule):
         self._infer(method, {}, outputs)
 
     def _release(self) -> None:
-        self._steps, self._contents = {}, Pte()
+        self._steps, self._data = {}, b""
+        del self._trial
         Pool.release(self)

@@ -24,10 +24,7 @@ _copy = np.ndarray.copy
 
 
 class Plan:
-    """One of a program's methods, loaded when it is first needed.
-
-    Loading resets its weights, so the arrays in `keep` are put back afterwards.
-    """
+    """One of a program's methods, loaded when it is first needed, with no change to `keep`."""
 
     def __init__(
         self,
@@ -49,14 +46,9 @@ class Plan:
         with Pool.lock:
             if self._generation == Pool.generation:
                 return
-            kept = [(array, array.copy()) for array in self._keep.values()]
-            try:
-                self.native = self._slots = None
-                self.native = self._program.load(self._name)
-                self._generation = Pool.generation
-            finally:
-                for array, values in kept:
-                    array[...] = values
+            self.native = self._slots = None
+            self.native = self._program.load(self._name, keep=[*self._keep.values()])
+            self._generation = Pool.generation
 
     def attribute(self, name: str) -> Array:
         return self._program.view(self.native.get_attribute(name))

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
 import importlib
 import io
+import itertools
+import operator
 import os
 import re
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from trainmod.arrays import Array
+from trainmod.backends.executorch import versions
 from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, StateError
-
-INSTALL = 'pip install "trainmod[executorch]"'
 
 # runtime/core/error.h
 _CAUSES = {
@@ -54,9 +56,10 @@ class Pool:
 
     @classmethod
     def claim(cls, owner: object, threads: int | None) -> None:
-        with cls.lock, _captured_log():
+        with cls.lock:
             if not cls._default:
-                cls._default = min(bindings()._threadpool_get_thread_count(), usable_cores())
+                count = _logged(io.StringIO(), bindings()._threadpool_get_thread_count)
+                cls._default = min(count, usable_cores())
                 cls._resize(threads or cls._default)
             if threads is not None:
                 cls._claims.add(owner)
@@ -68,14 +71,13 @@ class Pool:
             if owner in cls._claims:
                 cls._claims.remove(owner)
                 if not cls._claims:
-                    with _captured_log():
-                        cls._resize(cls._default)
+                    cls._resize(cls._default)
 
     @classmethod
     def _resize(cls, threads: int) -> None:
         if bindings()._threadpool_get_thread_count() != threads:
             cls.generation += 1
-            bindings()._unsafe_reset_threadpool(threads)
+            _logged(io.StringIO(), lambda: bindings()._unsafe_reset_threadpool(threads))
 
     @classmethod
     def _after_fork(cls) -> None:
@@ -89,21 +91,27 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def bindings() -> Any:
+    """The extension module. The public `portable_lib` around it imports torch and the compiler."""
     try:
-        importlib.import_module("torch")  # the bindings link against it
-        # Not the public portable_lib, which also imports the compiler and takes seconds.
-        return importlib.import_module("executorch.extension.pybindings._portable_lib")
+        if versions.needs_torch():
+            importlib.import_module("torch")
+        try:
+            return importlib.import_module("executorch.extension.pybindings._C")
+        except ModuleNotFoundError:  # its name before 1.5
+            return importlib.import_module("executorch.extension.pybindings._portable_lib")
     except (ImportError, OSError) as error:
-        raise BackendUnavailableError(
-            f"executorch is installed, but does not import ({error}). It works only with the "
-            f"torch that it was built for: run {INSTALL}."
-        ) from error
+        raise BackendUnavailableError(versions.import_failure(error)) from error
 
 
-@contextlib.contextmanager
-def _captured_log() -> Iterator[io.StringIO]:
-    with contextlib.redirect_stderr(io.StringIO()) as log:
-        yield log
+def _logged(log: io.StringIO, call: Callable[[], Any]) -> Any:
+    """`call()`, with the runtime's messages written to `log`."""
+    # An interrupt could stop a context manager short of putting the stream back.
+    stderr = sys.stderr
+    try:
+        sys.stderr = log
+        return call()
+    finally:
+        sys.stderr = stderr
 
 
 def _code(error: Exception) -> int | None:
@@ -116,11 +124,12 @@ def _cause(error: Exception) -> str:
     return str(error) if code is None else _CAUSES.get(code, "an unknown error")
 
 
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    with Pool.lock, _captured_log() as log:
+def _load(name: str, call: Callable[[], Any]) -> Any:
+    """`call()`, which loads the file `name` or a method of it, with its errors explained."""
+    log = io.StringIO()
+    with Pool.lock:
         try:
-            yield
+            return _logged(log, call)
         except MemoryError:
             raise ArtifactError(
                 f"{name} needs more memory than there is. If it has dynamic shapes, export it "
@@ -134,7 +143,7 @@ def _loading(name: str) -> Iterator[None]:
             raise ArtifactError(
                 f"ExecuTorch cannot load {name}, because of {_cause(error)}{detail}. If the file "
                 "is not damaged, pass any .ptd of its weights as data=, or export the model with "
-                "trainmod.export."
+                f"trainmod.export.{versions.remark()}"
             ) from None
 
 
@@ -147,7 +156,7 @@ def failure(error: RuntimeError, method: str) -> Exception:
         )
     return StateError(
         f"ExecuTorch could not run method {method!r}, because of {_cause(error)}. Export the "
-        "model again with trainmod.export."
+        f"model again with trainmod.export.{versions.remark()}"
     )
 
 
@@ -160,28 +169,45 @@ class _Memory:
 
 
 class Program:
-    """A loaded `.pte`. Its methods share its memory, and loading one resets that one's weights."""
+    """A loaded `.pte`. Its methods share its memory."""
 
     def __init__(self, data: bytes, name: str) -> None:
         self.data = data  # the runtime reads it, but does not keep it alive
         self.name = name
-        with _loading(name):
-            strongest = bindings().Verification.InternalConsistency
-            self._native = bindings()._load_program_from_buffer(
-                data, program_verification=strongest
-            )
+        strongest = bindings().Verification.InternalConsistency
+        load = bindings()._load_program_from_buffer
+        self._native = _load(name, lambda: load(data, program_verification=strongest))
 
-    def load(self, method: str) -> Any:
-        with _loading(self.name):
-            return self._native.load_method(method)
+    def load(self, method: str, *, keep: Sequence[Array]) -> Any:
+        """Load a method. That resets its weights, so the arrays in `keep` are put back."""
+        copies = [array.copy() for array in keep]
+        # Python runs signal handlers only between bytecodes. Draining this iterator runs none, so
+        # no interrupt can leave some weights restored and others not.
+        restoring = map(operator.setitem, keep, itertools.repeat(...), copies)
+        drain = collections.deque[None](maxlen=0).extend
+        try:
+            native = _load(self.name, lambda: self._native.load_method(method))
+            drain(restoring)
+        except BaseException:
+            drain(restoring)
+            raise
+        return native
 
     def view(self, tensor: Any) -> Array:
         """A tensor in the program's planned memory, as an array that keeps that alive."""
-        array: Array = tensor.numpy()
+        array = as_array(tensor)
         return np.asarray(_Memory(array, self._native)) if array.size else array.copy()
 
 
+def as_array(value: Any) -> Array:
+    """An output, which is torch's tensor, the runtime's own or a number, without a copy."""
+    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+
+
 def as_tensor(array: Array) -> Any:
+    """An input in the form that the bindings take."""
+    if hasattr(bindings(), "ExecuTorchResult"):
+        return array
     tensor = importlib.import_module("torch").from_numpy(array)
     # The runtime aborts on NumPy's strides for an empty array.
     return tensor if array.size else tensor.new_empty(array.shape)
