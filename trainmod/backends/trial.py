@@ -200,7 +200,7 @@ def _begin(process: Any, request: Request) -> bool:
     try:
         pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
         process.stdin.flush()
-    except OSError:
+    except BrokenPipeError:
         return False
     return _answer(process) is not None
 

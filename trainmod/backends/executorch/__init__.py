@@ -11,6 +11,7 @@ from trainmod.backends.executorch.foreign import ForeignModule
 from trainmod.backends.executorch.native import NativeModule
 from trainmod.errors import ArtifactError
 from trainmod.formats import checksum, manifest
+from trainmod.formats.artifact_files import note_read
 from trainmod.formats.pte import container, external, ours
 from trainmod.module import TrainingModule
 
@@ -71,6 +72,7 @@ def _contents(file: Path | bytes, unnamed: str) -> tuple[bytes, str]:
         if file.exists() and not file.is_file():
             kind = "a folder" if file.is_dir() else "not an ordinary file"
             raise ArtifactError(f"{file} is {kind}. Pass the path of a file.")
+        note_read(file)
         return file.read_bytes(), str(file)
     except OSError as error:
         raise ArtifactError(f"cannot read {file}: {error.strerror}. Check the path.") from error

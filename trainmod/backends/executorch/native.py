@@ -83,7 +83,6 @@ class Plan:
 
 class NativeModule(TrainingModule):
     _backend = "executorch"
-    _step_is_atomic = True
 
     def __init__(
         self, data: bytes, name: str, manifest: Manifest, threads: int | None, seed: int | None

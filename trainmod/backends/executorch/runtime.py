@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import importlib
 import io
-import itertools
-import operator
 import os
 import re
 import sys
@@ -22,6 +19,7 @@ from trainmod.arrays import Array
 from trainmod.backends.executorch import versions
 from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, StateError
+from trainmod.interrupts import is_interrupt, snapshot
 
 # runtime/core/error.h
 _CAUSES = {
@@ -136,6 +134,8 @@ def _load(name: str, call: Callable[[], Any]) -> Any:
                 "with smaller maxima."
             ) from None
         except (RuntimeError, IndexError, ValueError) as error:
+            if is_interrupt(error):
+                raise
             lines = [line.partition("] ")[2] for line in log.getvalue().splitlines()]
             plain = [line for line in lines if line and "0x" not in line]
             telling = [line for line in plain if "Missing operator" in line] or plain
@@ -149,6 +149,8 @@ def _load(name: str, call: Callable[[], Any]) -> Any:
 
 def failure(error: RuntimeError, method: str) -> Exception:
     """The error for a run that the runtime gave up on."""
+    if is_interrupt(error):
+        return error
     if _code(error) in (0x10, 0x12):
         return InputError(
             f"method {method!r} failed on this batch: an index is out of range, or the inputs' "
@@ -180,16 +182,12 @@ class Program:
 
     def load(self, method: str, *, keep: Sequence[Array]) -> Any:
         """Load a method. That resets its weights, so the arrays in `keep` are put back."""
-        copies = [array.copy() for array in keep]
-        # Python runs signal handlers only between bytecodes. Draining this iterator runs none, so
-        # no interrupt can leave some weights restored and others not.
-        restoring = map(operator.setitem, keep, itertools.repeat(...), copies)
-        drain = collections.deque[None](maxlen=0).extend
+        restore = snapshot(keep)
         try:
             native = _load(self.name, lambda: self._native.load_method(method))
-            drain(restoring)
+            restore()
         except BaseException:
-            drain(restoring)
+            restore()
             raise
         return native
 
