@@ -15,6 +15,7 @@ from trainmod.errors import ArtifactError, InputError
 from trainmod.formats import checkpoint_file
 from trainmod.formats.atomic import as_path
 from trainmod.formats.manifest import RANDOM_STATE
+from trainmod.interrupts import Call, assignment, commit
 from trainmod.module import TrainingModule
 from trainmod.optim import checks
 from trainmod.optim.base import Optimizer
@@ -94,20 +95,23 @@ class Checkpoint:
         self.run = self._description.get("run")
 
     def restore(self, module: TrainingModule, optimizer: Optimizer | None) -> None:
+        """Check everything, then change the module and the optimizer as one."""
         with module._lock:
             live = module._state()
             values = self._fitted(module, live)
-            if optimizer is not None:  # the last check, and the first change
-                self._restore_optimizer(optimizer)
-            for name, value in values.items():
-                live[name][...] = value
+            calls = [assignment(live[name], value) for name, value in values.items()]
+            if optimizer is not None:
+                calls += self._loading(optimizer)
+            commit(calls)
 
     def _fitted(self, module: TrainingModule, live: Mapping[str, Array]) -> dict[str, Array]:
+        """The file's values for the live arrays, if they are of this model."""
         path, frozen = self._path, module._frozen()
         given = {n: t for n, t in self._tensors.items() if not n.startswith(_OPTIMIZER)}
-        needed = [name for name in live if name != RANDOM_STATE]
         if self._plain:
             needed = [fqn for name in module.method_names for fqn in module.signature(name).fqns]
+        else:
+            needed = [name for name in live if name != RANDOM_STATE]
         missing = [name for name in needed if name not in given]
         values = {name: value for name, value in given.items() if name in live}
         extra = [name for name in given if name not in live and name != RANDOM_STATE]
@@ -145,7 +149,7 @@ class Checkpoint:
             )
         return values
 
-    def _restore_optimizer(self, optimizer: Optimizer) -> None:
+    def _loading(self, optimizer: Optimizer) -> list[Call]:
         settings = self._description.get("optimizer")
         if not isinstance(settings, dict):
             raise ArtifactError(
@@ -157,7 +161,7 @@ class Checkpoint:
                 slot, _, name = key.removeprefix(_OPTIMIZER).partition("/")
                 state.setdefault(name, {})[slot] = array
         try:
-            optimizer.load_state_dict({**settings, "state": state})
+            return optimizer._loading({**settings, "state": state})
         except InputError as error:
             raise ArtifactError(f"{self._path} does not fit this optimizer: {error}") from error
 

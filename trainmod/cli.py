@@ -48,11 +48,10 @@ def _backends() -> dict[str, Any]:
 
 def _backends_text(report: Mapping[str, Any]) -> Iterable[str]:
     for name, entry in report.items():
-        reads = backends.BACKENDS[name].reads
-        status = (
-            f"available: trains {reads}" if entry["available"] else f"missing: {entry['problem']}"
-        )
-        yield f"{name:<22}{status}"
+        if entry["available"]:
+            yield f"{name:<22}available: trains {backends.BACKENDS[name].reads}"
+        else:
+            yield f"{name:<22}missing: {entry['problem']}"
 
 
 def _artifact(module: TrainingModule) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class InputChecker:
             for limit in method.index_ranges
             if limit.input in self.names
         ]
-        self._whole = [entry for entry in self._ranges if entry[1].whole]
+        self._whole = [(position, limit) for position, limit in self._ranges if limit.whole]
         self._good_shapes: set[tuple[tuple[int, ...], ...]] = set()
 
     def check(self, inputs: Any) -> list[Array]:
@@ -71,8 +71,11 @@ class InputChecker:
                 return [inputs[name] for name in names]
             missing = [name for name in names if name not in inputs]
             extra = [name for name in inputs if name not in names]
-            problems = [f"lacks {quoted(missing)}"] if missing else []
-            problems += [f"has the unexpected {quoted(extra)}"] if extra else []
+            problems = []
+            if missing:
+                problems.append(f"lacks {quoted(missing)}")
+            if extra:
+                problems.append(f"has the unexpected {quoted(extra)}")
             came = f"a mapping that {' and '.join(problems)}. Pass exactly those names"
         elif isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes | bytearray):
             if len(inputs) == len(names):

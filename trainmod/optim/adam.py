@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from trainmod.errors import InputError
-from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.optim import checks
+import numpy as np
+
 from trainmod.optim.base import Optimizer, Options, Parameters, Rate
-from trainmod.optim.portable import ADAM_RULE, Coefficients
+from trainmod.optim.blockwise import Floats
+from trainmod.optim.fused import ADAM_RULE
 
 # Moments that only decay would turn denormal, which is slow, so below these they become zero.
 # Beside an eps of _LEAST_EPS or more that is lost in rounding; with a smaller one they are kept.
@@ -16,11 +17,43 @@ _FLOORS = 2.0**-100, 2.0**-124
 _LEAST_EPS = 1e-12
 
 
+class AdamUpdate(NamedTuple):
+    """One step of any kind of Adam. updates.h has the same fields, and the same operations."""
+
+    rate: float
+    # The share of a weight that joins its gradient, that is kept, and that is lost afterwards.
+    l2: float
+    keep: float
+    shrink: float
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    unbias: float
+    eps: float
+    floor1: float
+    floor2: float
+
+    def apply(self, g: Floats, w: Floats, m: Floats, v: Floats, peak: Floats | None = None) -> None:
+        if self.l2:
+            g = g + self.l2 * w
+        m[...] = self.beta1 * m + self.gain1 * g
+        v[...] = self.beta2 * v + self.gain2 * (g * g)
+        m[abs(m) < self.floor1] = 0
+        v[abs(v) < self.floor2] = 0
+        if peak is not None:
+            peak[...] = np.maximum(peak, v)
+            v = peak
+        w[...] = self.keep * w - self.rate * (m / (self.unbias * np.sqrt(v) + self.eps))
+        if self.shrink:
+            w -= self.shrink * w
+
+
 class Adam(Optimizer):
     """`torch.optim.Adam`, on a mapping of arrays or a list of groups."""
 
     _kind = "Adam"
-    _rule = ADAM_RULE
+    _kernel_rule = ADAM_RULE
     _adam_mode = 0
     _correct_bias = True
 
@@ -37,51 +70,30 @@ class Adam(Optimizer):
         options = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         super().__init__(parameters, lr, options)
 
-    def _checked(self, options: Options) -> Options:
-        betas = options["betas"]
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise InputError(f"betas must be a pair such as (0.9, 0.999), but is {betas!r}.")
-        return {
-            "betas": tuple(checks.number("each of betas", beta, below=1) for beta in betas),
-            "eps": checks.number("eps", options["eps"]),
-            "weight_decay": checks.number("weight_decay", options["weight_decay"]),
-            "amsgrad": checks.flag("amsgrad", options["amsgrad"]),
-        }
-
     def _slots(self, options: Options) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if options["amsgrad"] else 2]
+        moments = ("exp_avg", "exp_avg_sq")
+        return (*moments, "max_exp_avg_sq") if options["amsgrad"] else moments
 
-    def _decay(self, lr: float, weight_decay: float) -> tuple[float, float, float]:
-        """The share of a weight that joins its gradient, that is kept, and that is lost after."""
-        return weight_decay, 1.0, 0.0
-
-    def _as_ort(self, options: Options) -> OptimizerRecord | None:
-        l2, _, _ = self._decay(1.0, options["weight_decay"])
-        if l2 or options["amsgrad"]:
-            return None
-        return OptimizerRecord(
-            "adamw",
-            betas=options["betas"],
-            eps=options["eps"],
-            weight_decay=options["weight_decay"],
-            adam_mode=self._adam_mode,
-            correct_bias=self._correct_bias,
-            first_moments={name: slots["exp_avg"] for name, slots in self._state.items()},
-            second_moments={name: slots["exp_avg_sq"] for name, slots in self._state.items()},
-        )
-
-    def _coefficients(self, options: Options, lr: float, step: int) -> Coefficients:
+    def _update(self, options: Options, lr: float, step: int) -> AdamUpdate:
         beta1, beta2 = options["betas"]
         eps = options["eps"]
         rate, unbias = lr, 1.0
         if self._correct_bias:
-            rate, unbias = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
-            if self._adam_mode == 1:
-                rate, unbias = rate / unbias, 1.0
+            rate = lr / (1 - beta1**step)
+            unbias = 1 / math.sqrt(1 - beta2**step)
+        if self._adam_mode == 1:
+            rate, unbias = rate / unbias, 1.0
         l2, keep, shrink = self._decay(lr, options["weight_decay"])
-        floor1, floor2 = _FLOORS if eps >= _LEAST_EPS else (0.0, 0.0)
         gain1, gain2 = 1 - beta1, 1 - beta2
-        return rate, l2, keep, shrink, beta1, gain1, beta2, gain2, unbias, eps, floor1, floor2
+        floor1, floor2 = _FLOORS if eps >= _LEAST_EPS else (0.0, 0.0)
+        # By position, as keywords would slow a small model's step.
+        return AdamUpdate(
+            rate, l2, keep, shrink, beta1, gain1, beta2, gain2, unbias, eps, floor1, floor2
+        )
+
+    def _decay(self, lr: float, weight_decay: float) -> tuple[float, float, float]:
+        """The update's `l2`, `keep` and `shrink`."""
+        return weight_decay, 1.0, 0.0
 
 
 class AdamW(Adam):

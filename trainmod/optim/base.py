@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -14,10 +14,11 @@ import numpy as np
 from trainmod.arrays import aligned_zeros
 from trainmod.errors import InputError
 from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.optim import checks
-from trainmod.optim.fused import FusedUpdate
+from trainmod.interrupts import Call, assignment, commit
+from trainmod.optim import checks, ort_record
+from trainmod.optim.blockwise import Floats
+from trainmod.optim.fused import FusedUpdate, Update
 from trainmod.optim.gradients import clipped
-from trainmod.optim.portable import Coefficients, Floats
 from trainmod.optim.schedules import Schedule
 from trainmod.signature import quoted
 
@@ -34,24 +35,20 @@ class _Group:
 
 
 class Optimizer(ABC):
-    """A subclass checks its options, names its state, and turns a step into coefficients."""
+    """A subclass fills in two hooks: `_slots` names its state, and `_update` gives its formula."""
 
+    # Its name in a saved state.
     _kind: ClassVar[str]
-    _rule: ClassVar[int]
+    # The compiled twin of its formula, if there is one.
+    _kernel_rule: ClassVar[int | None] = None
 
     @abstractmethod
-    def _checked(self, options: Options) -> Options: ...
+    def _slots(self, options: Options) -> tuple[str, ...]:
+        """The names of the arrays that it keeps for each weight. They start as zeros."""
 
     @abstractmethod
-    def _slots(self, options: Options) -> tuple[str, ...]: ...
-
-    @abstractmethod
-    def _coefficients(self, options: Options, lr: float, step: int) -> Coefficients:
-        """For the update that is the `step`th, counting from one."""
-
-    @abstractmethod
-    def _as_ort(self, options: Options) -> OptimizerRecord | None:
-        """These options and the state as ONNX Runtime holds them, if it can."""
+    def _update(self, options: Options, lr: float, step: int) -> Update:
+        """The update that is the `step`th, counting from one."""
 
     def __init__(self, parameters: Parameters, lr: Rate, defaults: Options) -> None:
         # An optimizer_model.onnx may clip the gradients itself.
@@ -61,13 +58,13 @@ class Optimizer(ABC):
         self._weights: dict[str, Floats] = {}
         self._state: dict[str, dict[str, Floats]] = {}
         self._groups: list[_Group] = []
-        defaults = self._checked(defaults)
+        defaults = checks.options(defaults)
         for group in _as_groups(parameters):
             self._add_group(group, defaults)
         if not self._weights:
             raise InputError("the optimizer was given no weights. Pass module.named_parameters().")
         _refuse_overlaps(self._weights)
-        self._bind()
+        self._fused = self._fuse(fresh=True)
 
     def _add_group(self, group: Mapping[str, Any], defaults: Options) -> None:
         known = ("params", "lr", *defaults)
@@ -75,33 +72,32 @@ class Optimizer(ABC):
             raise InputError(
                 f"a group of {self._kind} takes {', '.join(known)}, but has {quoted(unknown)}."
             )
-        options = self._checked({key: group.get(key, value) for key, value in defaults.items()})
+        options = checks.options({key: group.get(key, value) for key, value in defaults.items()})
+        slots = self._slots(options)
         weights = checks.named("parameters", group["params"])
         for name, weight in weights.items():
             if name in self._weights:
                 raise InputError(f"weight {name!r} is in two groups. Put it in one.")
             _check_weight(name, weight)
             self._weights[name] = weight
-            self._state[name] = {
-                slot: aligned_zeros(weight.shape, np.float32) for slot in self._slots(options)
-            }
+            self._state[name] = {slot: aligned_zeros(weight.shape, np.float32) for slot in slots}
         lr = _rate(group["lr"]) if "lr" in group else None
         self._groups.append(_Group(list(weights), lr, options))
 
-    def _bind(self, *, fresh: bool = True) -> None:
+    def _fuse(self, *, fresh: bool) -> FusedUpdate:
         rows = [
             (name, number, (self._weights[name], *self._state[name].values()))
             for number, group in enumerate(self._groups)
             for name in group.names
         ]
-        self._update = FusedUpdate(self._rule, rows, len(self._groups), fresh=fresh)
+        return FusedUpdate(self._kernel_rule, rows, len(self._groups), fresh=fresh)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_update"}
+        return {key: value for key, value in vars(self).items() if key != "_fused"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._bind(fresh=False)
+        self._fused = self._fuse(fresh=False)
 
     @property
     def lr(self) -> Rate:
@@ -129,15 +125,17 @@ class Optimizer(ABC):
         return checks.number(f"the schedule's value at step {self._steps}", value)
 
     def step(self, gradients: Mapping[str, Any]) -> None:
-        """Update the weights in place. Gradients of other weights are ignored."""
+        """Update the weights in place. Gradients of other weights are ignored.
+
+        After Ctrl-C, the update is either made and counted, or not begun.
+        """
         step = self._steps + 1
-        coefficients = []
+        updates = []
         for group in self._groups:
-            coefficients.append(self._coefficients(group.options, self._rate_now(group), step))
+            updates.append(self._update(group.options, self._rate_now(group), step))
         if self._max_norm is not None:
             gradients = clipped(gradients, self._max_norm)
-        self._update.apply(gradients, coefficients)
-        self._steps = step
+        self._fused.apply(gradients, updates, (setattr, self, "_steps", step))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the step count, the settings and each weight's state, as plain data."""
@@ -162,23 +160,17 @@ class Optimizer(ABC):
 
     def _record(self) -> OptimizerRecord:
         """What `TrainingModule.save` stores. It shares the state's memory."""
-        options, lr = self._groups[0].options, self._rate_now()
-        alike = all((g.options, self._rate_now(g)) == (options, lr) for g in self._groups)
-        record = self._as_ort(options) if alike else None
-        if record is None:
-            came = options if alike else "groups that differ"
-            raise InputError(
-                "ONNX Runtime's artifacts can hold plain SGD, or AdamW without amsgrad, with one "
-                f"setting for all weights, but this is {self._kind} with {came}. Save without "
-                "optimizer=, and keep its state with trainmod.save_checkpoint."
-            )
-        return replace(record, step=self._steps, lr=lr, max_norm=self._max_norm)
+        return ort_record.record(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take up what `state_dict` returned, or raise and change nothing.
 
         Settings are restored too, as in PyTorch, except that a schedule stays in place.
         """
+        commit(self._loading(state_dict))
+
+    def _loading(self, state_dict: Mapping[str, Any]) -> list[Call]:
+        """Check `state_dict`, and return the calls that take it up."""
         saved = _fields("the optimizer state", state_dict, "kind", "step", "lr", "groups", "state")
         if not isinstance(saved["kind"], str) or saved["kind"] != self._kind:
             raise InputError(
@@ -188,18 +180,19 @@ class Optimizer(ABC):
         steps = checks.count("the optimizer's step", saved["step"], least=0)
         if steps >= 1 << 63:
             raise InputError(f"the optimizer's step must fit in 64 bits, but is {steps}.")
-        lr = self._lr if saved["lr"] is None or callable(self._lr) else _rate(saved["lr"])
-        arrays = self._restored_state(saved["state"])
-        self._groups = self._restored_groups(saved["groups"])
-        self._steps, self._lr = steps, lr
-        for target, source in arrays:
-            np.copyto(target, source)
-        self._bind(fresh=False)
+        lr = _restored_rate(self._lr, saved["lr"])
+        return [
+            *self._state_assignments(saved["state"]),
+            (setattr, self, "_groups", self._restored_groups(saved["groups"])),
+            (setattr, self, "_steps", steps),
+            (setattr, self, "_lr", lr),
+            (setattr, self, "_fused", self._fuse(fresh=False)),
+        ]
 
-    def _restored_state(self, saved: object) -> list[tuple[Floats, Floats]]:
+    def _state_assignments(self, saved: object) -> list[Call]:
         state = _fields("the optimizer state's 'state'", saved)
         checks.same_names("the optimizer state", self._state, state)
-        arrays = []
+        calls = []
         for name, slots in self._state.items():
             given = _fields(f"the state of {name!r}", state[name])
             if given.keys() != slots.keys():
@@ -209,8 +202,8 @@ class Optimizer(ABC):
                 )
             for slot, array in slots.items():
                 value = checks.floats(f"{slot} of {name!r}", given[slot], array.shape)
-                arrays.append((array, value))
-        return arrays
+                calls.append(assignment(array, value))
+        return calls
 
     def _restored_groups(self, saved: object) -> list[_Group]:
         advice = "Build the optimizer with the groups and options of the saved one."
@@ -219,19 +212,23 @@ class Optimizer(ABC):
         groups = []
         for number, (group, entry) in enumerate(zip(self._groups, saved, strict=True)):
             given = _fields(f"group {number}", entry, "params", "lr", *group.options)
-            options = self._checked({key: given[key] for key in group.options})
+            options = checks.options({key: given[key] for key in group.options})
             names = given["params"]
             if not isinstance(names, list | tuple) or set(map(str, names)) != set(group.names):
                 raise InputError(f"group {number} was saved with other weights. {advice}")
             if self._slots(options) != self._slots(group.options):
                 raise InputError(f"group {number} was saved with {options}. {advice}")
-            lr = group.lr if given["lr"] is None or callable(group.lr) else _rate(given["lr"])
-            groups.append(_Group(group.names, lr, options))
+            groups.append(_Group(group.names, _restored_rate(group.lr, given["lr"]), options))
         return groups
 
 
 def _rate(lr: Rate) -> Rate:
     return lr if callable(lr) else checks.number("lr, unless it is a schedule,", lr)
+
+
+def _restored_rate(current: Rate | None, saved: Rate | None) -> Rate | None:
+    """The saved rate, unless either is a schedule, which is code and so stays in place."""
+    return current if saved is None or callable(current) else _rate(saved)
 
 
 def _storable(lr: Rate | None) -> float | None:
@@ -279,9 +276,8 @@ def _check_weight(name: object, weight: object) -> None:
 
 
 def _refuse_overlaps(weights: Mapping[str, Floats]) -> None:
-    by_address = sorted(
-        (name for name in weights if weights[name].size), key=lambda n: weights[n].ctypes.data
-    )
+    addresses = {name: weight.ctypes.data for name, weight in weights.items() if weight.size}
+    by_address = sorted(addresses, key=addresses.__getitem__)
     for first, second in itertools.pairwise(by_address):
         if np.shares_memory(weights[first], weights[second]):
             raise InputError(

@@ -12,7 +12,7 @@ import numpy as np
 from trainmod.arrays import as_array
 from trainmod.errors import InputError
 from trainmod.module import TrainingModule
-from trainmod.optim.portable import Floats
+from trainmod.optim.blockwise import Floats
 from trainmod.signature import quoted
 
 
@@ -21,7 +21,7 @@ def number(name: str, value: object, *, below: float = math.inf, positive: bool 
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         result = float(value)
         if 0 <= result < below and (result > 0 or not positive):
-            return abs(result)
+            return abs(result)  # -0.0 becomes 0.0
     least = "above 0" if positive else "of at least 0"
     bound = "" if below == math.inf else f" and below {below:g}"
     raise InputError(f"{name} must be a finite number {least}{bound}, but is {value!r}.")
@@ -37,6 +37,18 @@ def flag(name: str, value: object) -> bool:
     if isinstance(value, int | np.bool_) and value in (0, 1):
         return bool(value)
     raise InputError(f"{name} must be True or False, but is {value!r}.")
+
+
+def options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's options. One that is not named here is a number."""
+    special: dict[str, Any] = {"betas": _betas, "amsgrad": flag, "nesterov": flag}
+    return {name: special.get(name, number)(name, value) for name, value in given.items()}
+
+
+def _betas(name: str, value: object) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise InputError(f"{name} must be a pair such as (0.9, 0.999), but is {value!r}.")
+    return tuple(number(f"each of {name}", beta, below=1) for beta in value)
 
 
 def named(what: str, value: object) -> Mapping[str, Any]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trainmod.cores import usable_cores
 from trainmod.errors import InputError
-from trainmod.optim import checks, portable
-from trainmod.optim.portable import Coefficients, Floats, Row
+from trainmod.interrupts import Call, assignment, commit
+from trainmod.optim import checks
+from trainmod.optim.blockwise import Floats, blockwise
 from trainmod.signature import quoted
 
 try:
@@ -20,6 +21,14 @@ except ImportError:
     COMPILED = False
 else:
     COMPILED = True
+
+# A NamedTuple of floats, whose `apply(gradient, weight, *state)` is a formula for `blockwise`.
+Update: TypeAlias = Any
+# A weight's name, its group's number, and the weight followed by its state.
+Row: TypeAlias = tuple[str, int, tuple[Floats, ...]]
+
+# The formulas that the kernel has, as updates.h numbers them.
+SGD_RULE, ADAM_RULE = 0, 1
 
 # The update is bound by memory, which a few cores saturate.
 _MOST_THREADS = 8
@@ -31,34 +40,50 @@ def threads() -> int:
 
 
 class FusedUpdate:
-    """`fresh` promises that the state is all zeros, and that only this object will write it."""
+    """Updates the rows' weights and state, all or none.
 
-    def __init__(self, rule: int, rows: list[Row], groups: int, *, fresh: bool) -> None:
-        self._rule = rule
+    `fresh` promises that the state is all zeros, and that only this object will write it.
+    """
+
+    def __init__(self, rule: int | None, rows: list[Row], groups: int, *, fresh: bool) -> None:
         self._rows: list[Row] = []
         # A strided weight is updated in a contiguous copy.
-        self._staged: list[tuple[Floats, Floats]] = []
+        self._copy_in: list[Call] = []
+        self._copy_out: list[Call] = []
         for name, group, (weight, *state) in rows:
             dense = np.require(weight, requirements=("C", "A"))
             if dense is not weight:
-                self._staged.append((weight, dense))
+                self._copy_in.append(assignment(dense, weight))
+                self._copy_out.append(assignment(weight, dense))
             self._rows.append((name, group, (dense, *state)))
         self._plan = None
-        if COMPILED:
+        if COMPILED and rule is not None:
             self._plan = _kernel.plan(rule, tuple(self._rows), groups, fresh, threads())
 
-    def apply(self, gradients: Mapping[str, Any], coefficients: list[Coefficients]) -> None:
-        for weight, dense in self._staged:
-            np.copyto(dense, weight)
+    def apply(self, gradients: Mapping[str, Any], updates: list[Update], count: Call) -> None:
+        """Make each group's update and the call `count`, with no interrupt between them."""
         if self._plan is None:
-            portable.update(self._rule, self._rows, self._converted(gradients), coefficients)
-        elif not _kernel.update(self._plan, gradients, coefficients):
-            # The kernel declines, having written nothing, unless every gradient is ready to use.
-            updated = _kernel.update(self._plan, self._converted(gradients), coefficients)
-            if not updated:
-                raise InputError("the gradients cannot be read as float32. Pass NumPy arrays.")
-        for weight, dense in self._staged:
-            np.copyto(weight, dense)
+            calls = self._numpy_calls(self._converted(gradients), updates)
+            with np.errstate(all="ignore"):
+                commit([*self._copy_in, *calls, *self._copy_out, count])
+            return
+        # The kernel declines, having written nothing, unless every gradient is ready to use. It
+        # gets only a plain dict, as a lookup in any other mapping may run Python code.
+        if type(gradients) is dict:
+            update = _kernel.update, self._plan, gradients, updates
+            if commit([*self._copy_in, update, *self._copy_out, count]):
+                return
+        update = _kernel.update, self._plan, self._converted(gradients), updates
+        if not commit([*self._copy_in, update, *self._copy_out, count]):
+            raise InputError("the gradients cannot be read as float32. Pass NumPy arrays.")
+
+    def _numpy_calls(self, gradients: Mapping[str, Floats], updates: list[Update]) -> list[Call]:
+        operands: list[list[Sequence[Floats]]] = [[] for _ in updates]
+        for name, group, arrays in self._rows:
+            operands[group].append((gradients[name], *arrays))
+        with np.errstate(all="ignore"):
+            rounded = [update._make(np.array(update, np.float32)) for update in updates]
+        return [blockwise(u.apply, rows) for u, rows in zip(rounded, operands, strict=True)]
 
     def _converted(self, gradients: object) -> dict[str, Floats]:
         given = checks.named("gradients", gradients)

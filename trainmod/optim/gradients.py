@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainmod.errors import InputError, StateError
+from trainmod.interrupts import Call, commit
 from trainmod.optim import checks
-from trainmod.optim.portable import Floats
+from trainmod.optim.blockwise import Floats, blockwise
 
 # Small enough to stay in the cache, and for a float32 sum over it to stay accurate.
 _BLOCK = 1 << 16
@@ -33,8 +36,11 @@ def clip_grad_value(gradients: Mapping[str, Any], limit: float) -> None:
     """Clamp each entry of the gradients to [-limit, limit], in place."""
     arrays = _writable(gradients)
     limit = _limit("limit", limit)
-    for array in arrays:
-        np.clip(array, -limit, limit, out=array)
+    calls: list[Call] = []
+    for array in arrays:  # np.clip runs Python code, where an interrupt could land
+        calls.append((partial(np.maximum, out=array), array, -limit))
+        calls.append((partial(np.minimum, out=array), array, limit))
+    commit(calls)
 
 
 def clipped(gradients: Mapping[str, Any], max_norm: float) -> dict[str, Floats]:
@@ -62,10 +68,10 @@ def norm(arrays: Iterable[NDArray[Any]]) -> float:
 
 
 def scale_to(arrays: Iterable[NDArray[Any]], total: float, max_norm: float) -> None:
+    """Scale arrays whose joint norm is `total` down to `max_norm`, in place."""
     factor = max_norm / (total + 1e-6)  # PyTorch's margin
     if factor < 1 and math.isfinite(total):
-        for array in arrays:
-            array *= factor
+        commit([(operator.imul, array, factor) for array in arrays])
 
 
 def _limit(name: str, value: float) -> float:
@@ -102,23 +108,26 @@ class GradientAccumulator:
         if getattr(weight, "shape", None) == ():  # such as mask.sum()
             weight = np.asarray(weight).item()
         weight = checks.number("weight", weight)
-        if self._weight:
-            checks.same_names("each set of accumulated gradients", self._sums, given)
-        arrays = {
-            name: checks.floats(
-                f"the gradient of {name!r}", value, self._sums[name].shape if self._weight else None
-            )
-            for name, value in given.items()
-        }
+        sums = self._sums
+        if sums:
+            checks.same_names("each set of accumulated gradients", sums, given)
+        arrays = {}
+        for name, value in given.items():
+            shape = sums[name].shape if sums else None
+            arrays[name] = checks.floats(f"the gradient of {name!r}", value, shape)
         if not weight:
             return
+
+        def add_scaled(total: Floats, gradient: Floats) -> None:
+            total += weight * gradient
+
         with np.errstate(over="ignore", invalid="ignore"):
-            for name, array in arrays.items():
-                if self._weight:
-                    _add_scaled(self._sums[name].reshape(-1), array.reshape(-1), weight)
-                else:
-                    self._sums[name] = np.multiply(array, weight, out=np.empty_like(array))
-        self._weight += weight
+            if sums:
+                add = blockwise(add_scaled, [(sums[name], arrays[name]) for name in sums])
+            else:
+                first = {n: np.multiply(a, weight, out=np.empty_like(a)) for n, a in arrays.items()}
+                add = setattr, self, "_sums", first
+            commit([add, (setattr, self, "_weight", self._weight + weight)])
 
     def mean(self) -> dict[str, Floats]:
         """The mean so far, in new arrays."""
@@ -131,10 +140,4 @@ class GradientAccumulator:
 
     def reset(self) -> None:
         """Forget what was added."""
-        self._sums = {}
-        self._weight = 0.0
-
-
-def _add_scaled(total: Floats, array: Floats, weight: float) -> None:
-    for start in range(0, total.size, _BLOCK):
-        total[start : start + _BLOCK] += array[start : start + _BLOCK] * weight
+        commit([(setattr, self, "_sums", {}), (setattr, self, "_weight", 0.0)])

@@ -6,9 +6,9 @@
 #include "pool.h"
 #include "updates.h"
 
-/* A task is short enough to balance the threads, and a job under SHARED_SIZE ends before a worker
+/* A task is short enough to balance the threads, and a job under PARALLEL_SIZE ends before a worker
  * could wake. */
-enum { TASK_SIZE = 128 * BLOCK, SHARED_SIZE = 8 * TASK_SIZE };
+enum { TASK_SIZE = 128 * BLOCK, PARALLEL_SIZE = 8 * TASK_SIZE };
 static const char PLAN[] = "trainmod.optim._kernel.plan";
 
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
     Py_ssize_t group;
     Py_buffer arrays[1 + MAX_SLOTS]; /* the weight, then its state; unused ones are zeroed */
     size_t size, first_task;
-    unsigned char *awake;
+    unsigned char *touched;
 } Tensor;
 
 typedef struct {
@@ -53,36 +53,36 @@ static void free_plan(PyObject *capsule) {
     Plan *plan = PyCapsule_GetPointer(capsule, PLAN);
     for (Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->count; tensor++) {
         for (int k = 0; k <= MAX_SLOTS; k++) PyBuffer_Release(&tensor->arrays[k]);
-        PyMem_Free(tensor->awake);
+        PyMem_Free(tensor->touched);
     }
     Py_DECREF(plan->rows);
     PyMem_Free(plan);
 }
 
-static int refuse(const char *message) {
+static int fail(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
     return 0;
 }
 
 static int add_tensor(Plan *plan, Tensor *tensor, PyObject *row, int fresh) {
     PyObject *arrays;
-    if (!PyTuple_Check(row)) return refuse("a row is (name, group, arrays)");
+    if (!PyTuple_Check(row)) return fail("a row is (name, group, arrays)");
     if (!PyArg_ParseTuple(row, "OnO!", &tensor->name, &tensor->group, &PyTuple_Type, &arrays))
         return 0;
     Py_ssize_t slots = PyTuple_Size(arrays) - 1, least = plan->rule == ADAM ? 2 : 0;
-    if (slots != least && slots != least + 1) return refuse("wrong number of arrays for the rule");
-    if (tensor->group < 0 || tensor->group >= plan->groups) return refuse("no such group");
+    if (slots != least && slots != least + 1) return fail("wrong number of arrays for the rule");
+    if (tensor->group < 0 || tensor->group >= plan->groups) return fail("no such group");
     for (Py_ssize_t k = 0; k <= slots; k++)
         if (!acquire(PyTuple_GetItem(arrays, k), &tensor->arrays[k], PyBUF_WRITABLE,
                      k ? &tensor->arrays[0] : NULL))
-            return refuse("arrays must be writable, C-ordered float32 of one shape");
+            return fail("arrays must be writable, C-ordered float32 of one shape");
 
     tensor->size = tensor->arrays[0].len / sizeof(float);
     tensor->first_task = plan->tasks;
     plan->size += tensor->size;
     plan->tasks += (tensor->size + TASK_SIZE - 1) / TASK_SIZE;
-    if (!(tensor->awake = PyMem_Malloc(tensor->size / BLOCK + 1))) return PyErr_NoMemory() != NULL;
-    memset(tensor->awake, !fresh, tensor->size / BLOCK + 1);
+    if (!(tensor->touched = PyMem_Malloc(tensor->size / BLOCK + 1))) return PyErr_NoMemory() != NULL;
+    memset(tensor->touched, !fresh, tensor->size / BLOCK + 1);
     return 1;
 }
 
@@ -129,7 +129,7 @@ static void run_task(void *context, size_t task) {
     const float *gradient = (const float *)step->gradients[low].buf + start;
     const Coefficients *c = &step->coefficients[tensor->group];
     if (plan->rule == SGD) sgd(c->sgd, n, at[0], gradient, at[1]);
-    else adam(c->adam, n, at[0], gradient, at[1], at[2], at[3], tensor->awake + start / BLOCK);
+    else adam(c->adam, n, at[0], gradient, at[1], at[2], at[3], tensor->touched + start / BLOCK);
 }
 
 static int read_coefficients(const Step *step, PyObject *groups) {
@@ -137,10 +137,10 @@ static int read_coefficients(const Step *step, PyObject *groups) {
     for (Py_ssize_t group = 0; group < step->plan->groups; group++) {
         PyObject *row = PyList_GetItem(groups, group);
         if (!row || !PyTuple_Check(row) || PyTuple_Size(row) != width)
-            return refuse("wrong number of coefficients for the rule");
+            return fail("wrong number of coefficients for the rule");
         for (Py_ssize_t k = 0; k < width; k++) {
             PyObject *value = PyTuple_GetItem(row, k);
-            if (!PyFloat_Check(value)) return refuse("a coefficient must be a float");
+            if (!PyFloat_Check(value)) return fail("a coefficient must be a float");
             step->coefficients[group].values[k] = (float)PyFloat_AsDouble(value);
         }
     }
@@ -173,7 +173,7 @@ static PyObject *update(PyObject *module, PyObject *const *args, Py_ssize_t give
             held++;
 
     int ready = held == plan->count;
-    if (ready && plan->size < SHARED_SIZE) {
+    if (ready && plan->size < PARALLEL_SIZE) {
         pool_run(run_task, &step, plan->tasks, 1);
     } else if (ready) {
         Py_BEGIN_ALLOW_THREADS

@@ -25,88 +25,92 @@ typedef struct {
 } Job;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER, left = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t job_ready = PTHREAD_COND_INITIALIZER, job_done = PTHREAD_COND_INITIALIZER;
 static Job *current;
-static int workers, seats;
+static int workers, open_slots;
 static atomic_int busy;
 
-static void drain(Job *job, int seat) {
+static void run_tasks(Job *job, int slot) {
     for (int turn = 0; turn < job->threads; turn++) {
-        Run *run = &job->runs[(seat + turn) % job->threads];
+        Run *run = &job->runs[(slot + turn) % job->threads];
         for (size_t i; (i = atomic_fetch_add(&run->next, 1)) < run->end;) job->task(job->context, i);
     }
 }
 
-static void *work(void *unused) {
+static void *worker_loop(void *unused) {
     pthread_mutex_lock(&lock);
     for (;;) {
-        while (seats == 0) pthread_cond_wait(&posted, &lock);
+        while (open_slots == 0) pthread_cond_wait(&job_ready, &lock);
         Job *job = current;
-        int seat = seats--;
+        int slot = open_slots--;
         busy++;
         pthread_mutex_unlock(&lock);
         /* A library may have set flush-to-zero on the caller's thread alone, and a result must not
          * depend on which thread claimed the task. */
         fesetenv(&job->rounding);
-        drain(job, seat);
+        run_tasks(job, slot);
         pthread_mutex_lock(&lock);
-        if (--busy == 0) pthread_cond_signal(&left);
+        if (--busy == 0) pthread_cond_signal(&job_done);
     }
     return unused;
 }
 
 /* A forked child has none of the threads, and their locks in whatever state they were. */
-static void forget_workers(void) {
+static void reset_after_fork(void) {
     pthread_mutex_init(&lock, NULL);
-    pthread_cond_init(&posted, NULL);
-    pthread_cond_init(&left, NULL);
+    pthread_cond_init(&job_ready, NULL);
+    pthread_cond_init(&job_done, NULL);
     current = NULL;
-    workers = seats = busy = 0;
+    workers = open_slots = busy = 0;
 }
 
-static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+static void register_fork_handler(void) { pthread_atfork(NULL, NULL, reset_after_fork); }
 
-static void hire(int wanted) {
+static void start_workers(int wanted) {
     sigset_t all, before;
     sigfillset(&all); /* Ctrl-C must reach a thread that Python knows. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; workers < wanted && !pthread_create(&thread, NULL, work, NULL); workers++)
+    for (; workers < wanted; workers++) {
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, worker_loop, NULL) != 0) break;
         pthread_detach(thread);
+    }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static int post(Job *job, int helpers) {
+static int submit(Job *job, int helpers) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handler);
     fegetenv(&job->rounding);
     pthread_mutex_lock(&lock);
     int idle = current == NULL;
     if (idle) {
-        if (workers < helpers) hire(helpers);
+        if (workers < helpers) start_workers(helpers);
         current = job;
-        seats = workers < helpers ? workers : helpers;
+        open_slots = workers < helpers ? workers : helpers;
     }
     pthread_mutex_unlock(&lock);
-    if (idle) pthread_cond_broadcast(&posted);
+    if (idle) pthread_cond_broadcast(&job_ready);
     return idle;
 }
 
 void pool_run(pool_task task, void *context, size_t count, int threads) {
-    threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+    if (threads < 1) threads = 1;
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
     Run runs[MAX_THREADS];
     for (int k = 0; k < threads; k++) {
         atomic_init(&runs[k].next, count * k / threads);
         runs[k].end = count * (k + 1) / threads;
     }
     Job job = {.task = task, .context = context, .threads = threads, .runs = runs};
-    int shared = threads > 1 && post(&job, threads - 1);
-    drain(&job, 0);
+    int shared = threads > 1 && submit(&job, threads - 1);
+    run_tasks(&job, 0);
     if (!shared) return;
     /* A worker's last task ends within microseconds, sooner than a sleeper could be woken. */
     for (int turn = 0; turn < 50000 && busy; turn++) {}
     pthread_mutex_lock(&lock);
-    seats = 0;
-    while (busy) pthread_cond_wait(&left, &lock);
+    open_slots = 0;
+    while (busy) pthread_cond_wait(&job_done, &lock);
     current = NULL;
     pthread_mutex_unlock(&lock);
 }

@@ -1,4 +1,5 @@
-/* The update rules. portable.py has the same operations in the same order: change both or neither. */
+/* The update rules. sgd.py and adam.py have the same operations in the same order, and so give the
+ * same bits: change both or neither. */
 
 #include <math.h>
 #include <stddef.h>
@@ -43,7 +44,7 @@ DISPATCHED static void sgd(const Sgd c, size_t n, float *restrict p, const float
     }
 }
 
-INLINE float shrunk(const Adam c, float w) { return c.shrink != 0 ? w - w * c.shrink : w; }
+INLINE float decayed(const Adam c, float w) { return c.shrink != 0 ? w - w * c.shrink : w; }
 
 INLINE void adam_span(const Adam c, size_t from, size_t to, float *restrict p,
                       const float *restrict gradient, float *restrict mean, float *restrict square,
@@ -53,7 +54,7 @@ INLINE void adam_span(const Adam c, size_t from, size_t to, float *restrict p,
         float m = mean[i] = flushed(mean[i] * c.beta1 + g * c.gain1, c.floor1);
         float v = square[i] = flushed(square[i] * c.beta2 + g * g * c.gain2, c.floor2);
         if (peak) v = peak[i] = peak[i] > v ? peak[i] : v;
-        p[i] = shrunk(c, p[i] * c.keep - m / (sqrtf(v) * c.unbias + c.eps) * c.rate);
+        p[i] = decayed(c, p[i] * c.keep - m / (sqrtf(v) * c.unbias + c.eps) * c.rate);
     }
 }
 
@@ -67,23 +68,23 @@ INLINE int all_zero(const float *x, size_t n) {
     return seen << 1 == 0;
 }
 
-/* awake[b] is 0 while block b's moments are known to be zero, as for the tokens of an embedding that
+/* touched[b] is 0 while block b's moments are known to be zero, as for the tokens of an embedding that
  * no batch has held. A zero gradient then leaves only the weight decay to do, and the moments'
  * pages are neither read nor made resident. */
 DISPATCHED static void adam(const Adam c, size_t n, float *p, const float *gradient, float *mean,
-                            float *square, float *peak, unsigned char *awake) {
-    int may_sleep = c.l2 == 0 && c.floor1 > 0;
+                            float *square, float *peak, unsigned char *touched) {
+    int may_skip = c.l2 == 0 && c.floor1 > 0;
     for (size_t from = 0, to; from < n; from = to) {
         to = from + BLOCK;
-        if (!awake[from / BLOCK]) {
-            if (may_sleep && to <= n && all_zero(gradient + from, BLOCK)) {
+        if (!touched[from / BLOCK]) {
+            if (may_skip && to <= n && all_zero(gradient + from, BLOCK)) {
                 if (c.keep != 1 || c.shrink != 0)
-                    for (size_t i = from; i < to; i++) p[i] = shrunk(c, p[i] * c.keep);
+                    for (size_t i = from; i < to; i++) p[i] = decayed(c, p[i] * c.keep);
                 continue;
             }
-            awake[from / BLOCK] = 1;
+            touched[from / BLOCK] = 1;
         }
-        while (to < n && awake[to / BLOCK]) to += BLOCK;
+        while (to < n && touched[to / BLOCK]) to += BLOCK;
         if (to > n) to = n;
         if (peak) adam_span(c, from, to, p, gradient, mean, square, peak);
         else adam_span(c, from, to, p, gradient, mean, square, NULL);

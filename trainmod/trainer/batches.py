@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -44,20 +45,24 @@ class Arrays:
                 f"the arrays of {what} must have the same number of rows, and at least one, but "
                 f"have {lengths}."
             )
-        self.rows, self._batch_size, self._seed, self._epoch = lengths[0], batch_size, seed, 0
+        self.rows = lengths[0]
+        self._batch_size = batch_size
+        self._seed = seed
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return -(-self.rows // self._batch_size)
+        return math.ceil(self.rows / self._batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         order = np.arange(self.rows)
         if self._seed is not None:
             np.random.default_rng([self._seed, self._epoch]).shuffle(order)
         for start in range(0, self.rows, self._batch_size):
-            batch = tuple(array[order[start : start + self._batch_size]] for array in self._arrays)
+            rows = order[start : start + self._batch_size]
+            batch = tuple(array[rows] for array in self._arrays)
             yield batch if self._names is None else dict(zip(self._names, batch, strict=True))
 
 
@@ -76,7 +81,11 @@ class Batches:
                 f"{type(data).__name__} that holds none. Pass batch_size with a tuple or dict of "
                 "arrays, or a list of batches such as [(x, y)]."
             )
-        self.what, self._data, self._inputs, self._fill = what, data, inputs, fill
+        self.what = what
+        self._data = data
+        self._inputs = inputs
+        self._fill = fill
+        # The input whose first dimension counts the rows.
         self._lead = next((i for i, spec in enumerate(inputs) if spec.shape), None)
         self._fixed = fixed_rows(inputs)
         self._warned = False
@@ -133,10 +142,8 @@ class Batches:
             return array
 
         if isinstance(batch, Mapping):
-            return {
-                **batch,
-                **{s.name: fill(s, batch[s.name]) for s in self._inputs if s.name in batch},
-            }
+            given = (spec for spec in self._inputs if spec.name in batch)
+            return dict(batch) | {spec.name: fill(spec, batch[spec.name]) for spec in given}
         if not isinstance(batch, Sequence) or len(batch) != len(self._inputs):
             return batch
         return tuple(map(fill, self._inputs, batch))

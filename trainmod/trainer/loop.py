@@ -14,6 +14,7 @@ from trainmod import checkpoint as checkpoints
 from trainmod.arrays import Array
 from trainmod.errors import ArtifactError, InputError, StateError
 from trainmod.formats.atomic import as_path
+from trainmod.interrupts import is_interrupt, snapshot
 from trainmod.module import TrainingModule
 from trainmod.optim import checks
 from trainmod.optim.base import Optimizer
@@ -90,6 +91,8 @@ class Trainer:
         training = Batches("data", data, self._module.signature(self._method).inputs, fill=False)
         held_out = None if validation is None else self._held_out(validation, batch_size)
         path = _checkpoint_path(checkpoint, checks.flag("resume", resume))
+        if path is not None:
+            self._module._files.check_other(path, "a checkpoint")
 
         position, saved = Position(order), None
         if resume and path is not None and path.exists():
@@ -102,14 +105,14 @@ class Trainer:
                     f"but epochs is {epochs}. Pass something that can be iterated again, such as "
                     "a list."
                 )
-        with Interrupts() as interrupts:
-            if saved is not None:
-                saved.restore(self._module, self._optimizer)
-                training.set_random_state(position.random_state)
-                del saved
-            run = _Run(self, training, held_out, position, path, interrupts)
-            run.until(epochs, callback, progress)
-        return position.history
+        if saved is not None:
+            saved.restore(self._module, self._optimizer)
+            training.set_random_state(position.random_state)
+            del saved
+        position = dataclasses.replace(position, random_state=training.random_state())
+        run = _Run(self, training, held_out, position, path)
+        run.interrupts.hold(run.until, epochs, callback, progress)
+        return run.position.history
 
     def _held_out(self, validation: Any, batch_size: int | None) -> Batches:
         signature = self._module.signature(self._method)
@@ -151,12 +154,12 @@ class _Run:
     held_out: Batches | None
     position: Position
     path: Path | None
-    interrupts: Interrupts
 
     def __post_init__(self) -> None:
         self.module, self.optimizer = self.trainer._module, self.trainer._optimizer
         self.method = self.trainer._method
-        self.buffers = [(live, live.copy()) for live in self.module._method(self.method).updated]
+        self.buffers = self.module._method(self.method).updated
+        self.interrupts = Interrupts()
 
     def until(
         self,
@@ -164,29 +167,26 @@ class _Run:
         callback: Callable[[dict[str, Any]], object] | None,
         progress: bool | None,
     ) -> None:
-        position = self.position
-        position.random_state = self.training.random_state()
         try:
-            while position.epochs < epochs:
+            while self.position.epochs < epochs:
                 logs = self._epoch(epochs, progress)
-                position.end_epoch(logs)
-                self._save_between_epochs()
+                self.position = self.position.after_epoch(logs, self.training.random_state())
+                self._save()
                 if callback is not None and self._call(callback, logs):
                     break
-        except KeyboardInterrupt:
-            self._save()
+        except BaseException as error:
+            if is_interrupt(error):
+                self._save()
             raise
 
     def _call(self, callback: Callable[[dict[str, Any]], object], logs: dict[str, float]) -> object:
-        before = self.optimizer.lr, self.position.random_state
+        lr = self.optimizer.lr
         stop = self.interrupts.allow(callback, {"epoch": self.position.epochs, **logs})
-        if before != (self.optimizer.lr, self.training.random_state()):
-            self._save_between_epochs()
+        random_state = self.training.random_state()
+        if self.optimizer.lr != lr or random_state != self.position.random_state:
+            self.position = dataclasses.replace(self.position, random_state=random_state)
+            self._save()
         return stop
-
-    def _save_between_epochs(self) -> None:
-        self.position.random_state = self.training.random_state()
-        self._save()
 
     def _save(self) -> None:
         if self.path is not None:
@@ -197,7 +197,8 @@ class _Run:
 
         position = self.position
         batches = self._interruptible(self.training)
-        if sum(1 for _ in itertools.islice(batches, position.batches)) < position.batches:
+        skipped = sum(1 for _ in itertools.islice(batches, position.batches))
+        if skipped < position.batches:
             raise InputError(
                 f"the checkpoint stopped after batch {position.batches} of an epoch, but data has "
                 "fewer. Resume with the same data."
@@ -210,6 +211,7 @@ class _Run:
             disable=None if progress is None else not progress,
         ) as bar:
             while taken := self._update(batches):
+                position = self.position
                 if not bar.disable:
                     bar.set_postfix_str(f"loss={position.loss / position.rows:.4g}", refresh=False)
                     bar.update(taken)
@@ -227,38 +229,49 @@ class _Run:
 
     def _update(self, batches: Iterator[tuple[Any, int]]) -> int:
         """Make one update, or change nothing. Returns how many batches it took."""
-        position, accumulate = self.position, self.trainer._accumulate
-        accumulator = GradientAccumulator()
-        taken, rows, loss = 0, 0, 0.0
-        for live, copy in self.buffers:
-            copy[...] = live
+        optimizer = self.optimizer
+        steps = optimizer._steps
+        restore_buffers = snapshot(self.buffers)
+        advanced = self.position
         try:
-            for batch, size in itertools.islice(batches, accumulate):
-                taken += 1
-                value = _loss(self.module.execute_forward_backward(self.method, batch))
-                if not math.isfinite(value):
-                    raise self._diverged(f"the loss is {value}", taken)
-                rows, loss = rows + size, loss + value * size
-                gradients = self.module.named_gradients(self.method)
-                gradients = {name: gradients[name] for name in self.optimizer._weights}
-                if accumulate > 1:
-                    accumulator.add(gradients, size)
-            if not taken:
-                return 0
-            if accumulate > 1:
-                gradients = accumulator.mean()
-            self._clip(gradients, taken)
-            lr = self.optimizer._rate_now()
-            self.optimizer.step(gradients)
+            gradients, taken, rows, loss = self._gradients(batches)
+            if taken:
+                self._clip(gradients, taken)
+                advanced = self.position.after_update(taken, rows, loss, optimizer._rate_now())
+                optimizer.step(gradients)
+                self.position = advanced
         except BaseException:
-            for live, copy in self.buffers:
-                live[...] = copy
+            # The count says whether the update was made. No Python code is called here, which
+            # leaves a second interrupt nowhere to land.
+            if optimizer._steps == steps:
+                restore_buffers()
+            else:
+                self.position = advanced
             raise
-        position.batches += taken
-        position.rows += rows
-        position.loss += loss
-        position.lr = lr
         return taken
+
+    def _gradients(
+        self, batches: Iterator[tuple[Any, int]]
+    ) -> tuple[dict[str, Array], int, int, float]:
+        """The next update's mean gradient, and its number of batches, rows and summed loss."""
+        accumulate = self.trainer._accumulate
+        accumulator = GradientAccumulator()
+        gradients: dict[str, Array] = {}
+        taken, rows, loss = 0, 0, 0.0
+        for batch, size in itertools.islice(batches, accumulate):
+            taken += 1
+            value = _loss(self.module.execute_forward_backward(self.method, batch))
+            if not math.isfinite(value):
+                raise self._diverged(f"the loss is {value}", taken)
+            rows += size
+            loss += value * size
+            live = self.module.named_gradients(self.method)
+            gradients = {name: live[name] for name in self.optimizer._weights}
+            if accumulate > 1:
+                accumulator.add(gradients, size)
+        if taken and accumulate > 1:
+            gradients = accumulator.mean()
+        return gradients, taken, rows, loss
 
     def _clip(self, gradients: Mapping[str, Array], taken: int) -> None:
         total = norm(gradients.values())

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trainmod.errors import ArtifactError, InputError
 
 
-@dataclass
+@dataclass(frozen=True)
 class Position:
+    """It is replaced and never changed, so that no interrupt finds it half way."""
+
     # What decides which rows each update of an epoch sees.
     order: dict[str, Any]
     epochs: int = 0
@@ -25,12 +28,21 @@ class Position:
     # The data's random state when that epoch began.
     random_state: list[str] = field(default_factory=list)
 
-    def end_epoch(self, logs: dict[str, float]) -> None:
-        for key in {**self.history, **logs}:
-            values = self.history.setdefault(key, [float("nan")] * self.epochs)
-            values.append(logs.get(key, float("nan")))
-        self.epochs += 1
-        self.batches, self.rows, self.loss = 0, 0, 0.0
+    def after_update(self, batches: int, rows: int, loss: float, lr: float) -> Position:
+        return replace(
+            self,
+            batches=self.batches + batches,
+            rows=self.rows + rows,
+            loss=self.loss + loss,
+            lr=lr,
+        )
+
+    def after_epoch(self, logs: dict[str, float], random_state: list[str]) -> Position:
+        history = {}
+        for key in self.history | logs:
+            earlier = self.history.get(key, [math.nan] * self.epochs)
+            history[key] = [*earlier, logs.get(key, math.nan)]
+        return Position(self.order, self.epochs + 1, history, lr=self.lr, random_state=random_state)
 
     def resumed(self, saved: Any, path: Path) -> Position:
         """The position that a checkpoint holds, if this run can go on from it."""
@@ -46,5 +58,4 @@ class Position:
                 f"this run has {json.dumps(self.order)}. Resume with the same, or call "
                 "load_checkpoint and start a new run from its weights."
             )
-        position.order = self.order
-        return position
+        return replace(position, order=self.order)
