@@ -34,6 +34,7 @@ _BINARY_NODES = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div
 # These two lose a NaN, which `maximum` and `minimum` do not.
 _BINARY_NODES |= {"raw_maximum": "Maximum", "raw_minimum": "Minimum"}
 _BITS_NODES = {"mul_bits": "Multiply", "add_bits": "Add", "sub_bits": "Subtract"}
+_BITS_NODES |= {"maximum_bits": "Maximum", "minimum_bits": "Minimum"}
 
 _BINARY_KERNELS = {
     **{op: f"{op}.out" for op in ("mul", "div", "maximum", "minimum", "floor_divide")},

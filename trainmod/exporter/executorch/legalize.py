@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainmod.exporter.executorch.memory import is_contiguous
+from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 
@@ -68,6 +69,13 @@ def for_kernels(value: Value, _: Value) -> Value | None:
             return ops.scatter(x, rows, source, 0, add=True)
         case "conv" | "max_pool", _:
             return _window(value)
+    return None
+
+
+def within_range(value: Value, sizes: Sizes) -> Value | None:
+    """XNNPACK's sigmoid is NaN for huge arguments, long after it has reached 0 or 1."""
+    if value.op == "sigmoid" and sizes.suits_xnnpack(value):
+        return ops.sigmoid(ops.clamp(value.inputs[0], -128, 128))
     return None
 
 

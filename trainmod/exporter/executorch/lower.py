@@ -20,4 +20,5 @@ def lower(results: Sequence[Value], sizes: Sizes, gradients: range = range(0)) -
     results = rewrite(results, lambda x, _: speed.comparisons(x, sizes))
     results = rewrite(results, lambda x, _: products.orient(x, sizes) if x.op == "matmul" else None)
     results = rewrite(results, legalize.for_kernels)
+    results = rewrite(results, lambda x, _: legalize.within_range(x, sizes))
     return memory.give_homes(fusion.fuse(results))

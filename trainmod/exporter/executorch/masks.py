@@ -10,12 +10,11 @@ import math
 
 import numpy as np
 
-from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, Value
 
 LARGEST = float(np.finfo(np.float32).max)
 _INT32 = np.dtype(np.int32)
-_PASSED_ON = {"reshape", "transpose", "slice", "take", "raw_maximum", "maximum", "add", "sub"}
 
 
 def compares_floats(value: Value) -> bool:
@@ -28,8 +27,7 @@ def as_bool(value: Value) -> Value:
     A NaN in its mask becomes false: on x86 in the maximum, and on Arm in the conversion to bytes.
     """
     a, b = value.inputs
-    scalars = [ops.scalar_of(x) for x in (a, b)]
-    if value.op != "lt" and not any(s is not None and math.isfinite(s) for s in scalars):
+    if value.op != "lt" and not any(map(_is_finite_number, (a, b))):
         # The difference of equal infinities would be NaN.
         a, b = (ops.clamp(ops.mul(x, 0.5), -LARGEST, LARGEST) for x in (a, b))
     mask = raw("raw_maximum", _compare(value.op, a, b), ops.constant(0, FLOAT))
@@ -52,62 +50,69 @@ def _is_positive(x: Value) -> Value:
     return ops.unary("ceil", ops.clamp(x, 0, 1))
 
 
-def has_float_form(condition: Value) -> bool:
-    """Whether `condition` only compares numbers whose difference is NaN only if one of them is."""
-    if condition.op in ("and", "not", "reshape", "transpose"):
-        return all(map(has_float_form, condition.inputs))
-    if compares_floats(condition):
-        return any(map(_is_finite, condition.inputs))
-    return condition.op == "eq" and all(map(_is_small_index, condition.inputs))
-
-
-def _is_finite(x: Value, depth: int = 8) -> bool:
-    """Whether `x` is finite in any run that has not already overflowed."""
-    if x.op == "constant":
-        return bool(np.isfinite(x["array"]).all())
-    if x.op in _PASSED_ON:
-        return depth > 0 and all(_is_finite(y, depth - 1) for y in x.inputs if y.dtype == FLOAT)
-    return x.op in ("matmul", "conv") or (x.op == "clamp" and math.isfinite(x["low"]))
-
-
-def _is_small_index(x: Value) -> bool:
-    """Whether float32 holds each entry exactly."""
-    if x.op in ("reshape", "slice"):
-        return _is_small_index(x.inputs[0])
-    if x.op == "check":
-        return dims.is_static(x["size"]) and x["size"] <= 2**24
-    return x.op == "constant" and bool((np.abs(x["array"]) <= 2**24).all())
-
-
-def as_float(condition: Value) -> Value:
-    """The float mask of a condition that `has_float_form`."""
-    if condition.op in COMPARISONS:
-        return _compare(condition.op, *(ops.cast(x, FLOAT) for x in condition.inputs))
-    if condition.op == "and" and (between := _between(*condition.inputs)) is not None:
-        return between
-    parts = [as_float(x) for x in condition.inputs]
-    if condition.op in ("and", "not"):
-        return ops.mul(*parts) if condition.op == "and" else ops.sub(1.0, *parts)
-    return Value(condition.op, parts, condition.shape, FLOAT, **condition.attrs)
-
-
-def _between(above: Value, below: Value) -> Value | None:
-    """The mask of low < x < high, in fewer passes than its two halves take."""
-    if above.op != "lt" or below.op != "lt" or above.inputs[1] is not below.inputs[0]:
-        return None
-    (low, x), high = above.inputs, below.inputs[1]
-    return _is_positive(raw("raw_minimum", _minus(x, low), _minus(high, x)))
-
-
 def raw(op: str, a: Value, b: Value) -> Value:
     return Value(op, (a, b), ops.broadcast_shapes(a.shape, b.shape), FLOAT)
 
 
-def select(condition: Value, a: Value, b: Value) -> Value:
-    """`where`, exactly: a float's bits times the integer 0 or 1."""
-    shape = ops.broadcast_shapes(condition.shape, a.shape, b.shape)
-    chosen = ops.cast(condition, _INT32)
-    sides = [(a, chosen), (b, raw("sub_bits", ops.constant(1, _INT32), chosen))]
-    terms = [raw("mul_bits", x, keep) for x, keep in sides if ops.scalar_of(x) != 0]
-    total = functools.reduce(functools.partial(raw, "add_bits"), terms) if terms else a
-    return ops.expand(total, shape)
+class Selector:
+    """`where`, exactly: a float's bits times the integer 0 or 1. Equal masks are made once."""
+
+    def __init__(self) -> None:
+        self._masks: dict[tuple[Value, bool], Value] = {}
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        terms = [
+            raw("mul_bits", x, self._mask(condition, truth))
+            for x, truth in ((a, True), (b, False))
+            if ops.scalar_of(x) != 0
+        ]
+        total = functools.reduce(functools.partial(raw, "add_bits"), terms) if terms else a
+        return ops.expand(total, ops.broadcast_shapes(condition.shape, a.shape, b.shape))
+
+    def _mask(self, condition: Value, truth: bool) -> Value:
+        """The integer 1 where `condition` is `truth`, and 0 elsewhere."""
+        if (condition, truth) not in self._masks:
+            if condition.op == "not":
+                mask = self._mask(condition.inputs[0], not truth)
+            elif condition.op in ("and", "or"):
+                needs_both = (condition.op == "and") == truth
+                parts = [self._mask(x, truth) for x in condition.inputs]
+                mask = raw("minimum_bits" if needs_both else "maximum_bits", *parts)
+            elif truth == _is_against_number(condition):
+                mask = raw("sub_bits", ops.constant(1, _INT32), self._mask(condition, not truth))
+            else:
+                mask = _is_true(condition) if truth else _exceeds(*condition.inputs)
+            self._masks[condition, truth] = mask
+        return self._masks[condition, truth]
+
+
+def _is_finite_number(x: Value) -> bool:
+    number = ops.scalar_of(x)
+    return number is not None and math.isfinite(number)
+
+
+def _is_against_number(condition: Value) -> bool:
+    """Whether it is `a <= b` with a finite side, so that `a - b` is NaN only if the other is."""
+    is_le = condition.op == "le" and compares_floats(condition)
+    return is_le and any(map(_is_finite_number, condition.inputs))
+
+
+def _exceeds(a: Value, b: Value) -> Value:
+    """The integer mask of `not a <= b`."""
+    excess = _minus(a, b)
+    return _is_not_zero(excess if ops.is_relu(excess) else ops.clamp(excess, 0))
+
+
+def _is_true(condition: Value) -> Value:
+    if condition.op == "isnan":
+        return _is_not_zero(nan_or_zero(condition.inputs[0]))
+    return ops.cast(condition, _INT32)
+
+
+def _is_not_zero(x: Value) -> Value:
+    """Without its sign, any other float's bits are a positive integer, NaN's too."""
+    return raw("minimum_bits", ops.abs_(x), ops.constant(1, _INT32))
+
+
+def nan_or_zero(x: Value) -> Value:
+    return ops.clamp(x, 0, 0)

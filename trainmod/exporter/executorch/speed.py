@@ -15,8 +15,6 @@ from trainmod.exporter.ir.value import FLOAT, Value
 
 # From this many entries, several XNNPACK calls are quicker than one scalar kernel.
 _LARGE = 512
-# The most rows for which a product with a mask is quicker than a scatter.
-_MOST_ROWS = 2048
 
 
 class Rewriter:
@@ -25,6 +23,7 @@ class Rewriter:
     def __init__(self, sizes: Sizes, visible: Collection[Value]) -> None:
         self._sizes = sizes
         self._visible = visible
+        self._selector = masks.Selector()
         self._logs: dict[Value, reductions.LogSoftmax] = {}
 
     def __call__(self, value: Value, old: Value) -> Value | None:
@@ -36,15 +35,9 @@ class Rewriter:
                 return log.of(ops.gather(log.x, index, -1))
         if self._sizes.count(value) < _LARGE or value.rank > MAX_RANK or value.dtype != FLOAT:
             return None
-        backward = old not in self._visible
         match value.op, value.inputs:
             case "where", [condition, a, b]:
-                return masks.select(condition, a, b)
-            # The next two may differ for NaN, which then is in the outputs already.
-            case "cast", [condition] if backward and masks.has_float_form(condition):
-                return masks.as_float(condition)
-            case "maximum" | "minimum", [a, b] if backward:
-                return masks.raw(f"raw_{value.op}", a, b)
+                return self._selector.select(condition, a, b)
             case "maximum" | "minimum", [a, b]:
                 return _extreme(value.op, a, b)
             case "expand", [x]:
@@ -56,14 +49,13 @@ class Rewriter:
             case "exp", [x] if x in self._logs:
                 return self._logs[x].probabilities
             case "exp", [x]:
-                # XNNPACK's gives zero for NaN, which would hide it from the loss.
-                quick = Value("raw_exp", (x,), x.shape, FLOAT)
-                return quick if backward else ops.add(quick, _nan_or_zero(x))
+                # XNNPACK's gives zero for NaN.
+                return ops.add(Value("raw_exp", (x,), x.shape, FLOAT), masks.nan_or_zero(x))
             case "log", [x]:
                 # On AVX2, XNNPACK's gives about 88 for NaN and for infinity.
                 beyond = ops.clamp(ops.sub(x, masks.LARGEST), 0)
                 return ops.add(Value("raw_log", (x,), x.shape, FLOAT), beyond)
-            case "erf", [x] if backward:
+            case "erf", [x] if old not in self._visible:
                 return _erf(x)
             case "gelu", [x] if value["approximate"]:
                 scale = 2 * math.sqrt(2 / math.pi)
@@ -72,20 +64,7 @@ class Rewriter:
             case "slice", [x] if value["step"] > 1:
                 steps = ops.mul(ops.arange(value.shape[value["axis"]]), value["step"])
                 return ops.take(x, ops.add(steps, value["start"]), value["axis"])
-            case "add_rows", [x, index, source] if backward and self._is_short(x, index):
-                return _add_rows(x, index, source)
         return None
-
-    def _is_short(self, table: Value, index: Value) -> bool:
-        rows = self._sizes.bound(table.shape[0])
-        return rows <= _MOST_ROWS and rows * self._sizes.count(index) <= 2**24
-
-
-def _add_rows(x: Value, index: Value, source: Value) -> Value:
-    rows, ids = ops.cast(ops.arange(x.shape[0]), FLOAT), ops.cast(index, FLOAT)
-    distance = ops.abs_(ops.sub(ops.along(rows, 0, 2), ops.along(ids, 1, 2)))
-    sums = ops.matmul(ops.clamp(ops.sub(1.0, distance), 0), source)
-    return sums if ops.scalar_of(x) == 0 else ops.add(x, sums)
 
 
 def comparisons(value: Value, sizes: Sizes) -> Value | None:
@@ -95,10 +74,6 @@ def comparisons(value: Value, sizes: Sizes) -> Value | None:
     return None
 
 
-def _nan_or_zero(x: Value) -> Value:
-    return ops.clamp(x, 0, 0)
-
-
 def _extreme(op: str, a: Value, b: Value) -> Value:
     for x, other in ((a, b), (b, a)):
         limit = ops.scalar_of(other)
@@ -106,8 +81,8 @@ def _extreme(op: str, a: Value, b: Value) -> Value:
             held = ops.clamp(x, low=limit) if op == "maximum" else ops.clamp(x, high=limit)
             return ops.expand(held, ops.broadcast_shapes(a.shape, b.shape))
     # XNNPACK keeps a NaN in its second operand, unless broadcasting makes it swap the two.
-    result = ops.add(masks.raw(f"raw_{op}", a, b), _nan_or_zero(a))
-    return result if a.shape == b.shape else ops.add(result, _nan_or_zero(b))
+    result = ops.add(masks.raw(f"raw_{op}", a, b), masks.nan_or_zero(a))
+    return result if a.shape == b.shape else ops.add(result, masks.nan_or_zero(b))
 
 
 def _expand(x: Value, shape: dims.Shape) -> Value:

@@ -163,13 +163,6 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     return Value("where", (condition, a, b), shape, dtype)
 
 
-def gate(is_open: Value, gradient: Value) -> Value:
-    """`where(is_open, gradient, 0)` for an activation's gradient; a pass picks its fastest form."""
-    return Value(
-        "gate", (is_open, gradient), broadcast_shapes(is_open.shape, gradient.shape), FLOAT
-    )
-
-
 def _with(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], dims.dim(size), *shape[axis + 1 :])
 

@@ -1,4 +1,4 @@
-"""Max pooling and its gradient. Of equal entries the first wins, as in PyTorch."""
+"""Max pooling and its gradient. Of equal entries the first wins, as in PyTorch, and NaN beats all."""
 
 from __future__ import annotations
 
@@ -29,8 +29,10 @@ def _shares(taps: list[Value], gradient: Value) -> list[Value]:
     half = len(taps) // 2
     if not half:
         return [gradient]
-    later = ops.mul(gradient, ops.cast(ops.lt(_winner(taps[:half]), _winner(taps[half:])), FLOAT))
-    return _shares(taps[:half], ops.sub(gradient, later)) + _shares(taps[half:], later)
+    first, second = _winner(taps[:half]), _winner(taps[half:])
+    second_wins = ops.or_(ops.lt(first, second), ops.unary("isnan", second))
+    earlier, later = ops.where(second_wins, 0.0, gradient), ops.where(second_wins, gradient, 0.0)
+    return _shares(taps[:half], earlier) + _shares(taps[half:], later)
 
 
 def maximum(x: Value, windows: Windows) -> Value:

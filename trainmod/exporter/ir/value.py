@@ -1,7 +1,8 @@
 """A graph's one node type, and the walk and the rewrite that every pass is built on.
 
 The primitives, with their inputs and then their attributes. Axes are never negative. Arithmetic and
-comparisons see float32 or int64 alone; other types are only cast and moved.
+comparisons see float32 or int64 alone; other types are only cast and moved. Integers are exact and
+wrap around. NaN passes through every maximum, minimum and clamp.
 
 Leaves
     input, state        name: a user input; a trained weight or updated buffer
@@ -18,8 +19,9 @@ Element-wise; operands have one dtype and broadcast as in NumPy
     cast (x)
 Along axes
     REDUCTIONS (x)      axes: kept, with size 1; mean is float only
-    argmax (x)          axis: kept; the first of equal entries
-    topk (x)            the indices of the shape[-1] largest along the last axis, largest first
+    argmax (x)          axis: kept; the first of equal entries, or the first NaN
+    topk (x)            the indices of the shape[-1] largest along the last axis, largest first;
+                        x has no NaN, and ties come in any order
     cumsum (x)          axis
     softmax, log_softmax (x)    along the last axis
 Moving data
@@ -42,8 +44,8 @@ Products and windows
 The last two are 2-D, with a (before, after) pair of padding for each axis. A weight is
 [out, in / groups, h, w], or with channels_last [out, h, w, in / groups].
 
-Some kinds never reach a lowering. Passes expand `uniform`, `gate` and `max_pool_gradient`, and
-`refused` stands for the result of an operator that cannot be exported.
+Some kinds never reach a lowering. Passes expand `uniform` and `max_pool_gradient`, and `refused`
+stands for the result of an operator that cannot be exported.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
+from trainmod.exporter.onnx import exact
 from trainmod.exporter.onnx.builder import Builder
 
 _DIRECT = {op: op.capitalize() for op in UNARY | {"add", "sub", "mul", "div", "pow", "where"}} | {
@@ -23,14 +24,11 @@ _DIRECT = {op: op.capitalize() for op in UNARY | {"add", "sub", "mul", "div", "p
     "softmax": "Softmax",
     "log_softmax": "LogSoftmax",
 }
-_REDUCTIONS = {
-    "sum": "ReduceSum",
-    "mean": "ReduceMean",
-    "amax": "ReduceMax",
-    "amin": "ReduceMin",
-    "prod": "ReduceProd",
-}
+_MENDED = {"sigmoid": exact.sigmoid, "sqrt": exact.sqrt, "erf": exact.erf}
+_REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "prod": "ReduceProd"}
 _LARGEST_LOOKUP = 1024
+# Up to this many entries, one Where is quicker than the nodes that stand in for it.
+_LARGEST_WHERE = 2048
 
 
 def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
@@ -47,6 +45,12 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             # Some builds compare only the low 32 bits in Max and Min.
             less = b.node("Less", x, y)
             return b.node("Where", less, *((y, x) if value.op == "maximum" else (x, y)))
+        case op, [x] if op in _MENDED:
+            return _MENDED[op](b, x)
+        case "where", _ if _zeroes_entries(value):
+            return _zero_entries(b, value, *inputs)
+        case "mul" | "div", _ if _rescales(value):
+            return _rescale(b, value, inputs)
         case op, _ if op in _DIRECT:
             return b.node(_DIRECT[op], *inputs)
         case "and" | "or" | "xor", _:
@@ -65,11 +69,16 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             return b.cast(x, value.dtype)
         case "sum", [x] if _adds_many_rows(value):
             return _sum_of_rows(b, value, x)
+        case "sum", [x] if value.dtype == INT:
+            return exact.integer_sum(b, value, x)
+        case "prod", [x] if value.dtype == INT:
+            return exact.integer_product(b, value, x)
+        case "amax" | "amin", [x]:
+            return exact.extreme(b, value, x)
         case op, [x] if op in _REDUCTIONS:
             return b.node(_REDUCTIONS[op], x, b.vector(*value["axes"]))
         case "argmax", [x]:
-            x = x if value.inputs[0].dtype == FLOAT else b.cast(x, np.float64)
-            return b.node("ArgMax", x, axis=value["axis"])
+            return exact.argmax(b, value, x)
         case "topk", [x]:
             return b.nodes_of("TopK", [x, b.vector(value.shape[-1])], 2)[1]
         case "cumsum", [x]:
@@ -131,6 +140,49 @@ def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
     )
 
 
+def _zeroes_entries(value: Value) -> bool:
+    """Whether a large `where` has zero for one branch, as a ReLU's gradient does."""
+    condition, *branches = value.inputs
+    kept = [x for x in branches if ops.scalar_of(x) != 0]
+    is_whole = len(kept) == 1 and kept[0].shape == condition.shape == value.shape
+    return is_whole and dims.example_of(dims.numel(value.shape)) > _LARGEST_WHERE
+
+
+def _zero_entries(b: Builder, value: Value, condition: str, if_true: str, if_false: str) -> str:
+    """Gather from two rows, one of them zeros. Where branches on each entry, and is slower.
+
+    A product with the mask would turn an infinite gradient into NaN, not zero.
+    """
+    keeps_true = ops.scalar_of(value.inputs[1]) != 0
+    row = b.node("Flatten", if_true if keeps_true else if_false, axis=0)
+    rows = b.node("Pad", row, b.vector(1, 0, 0, 0) if keeps_true else b.vector(0, 0, 1, 0))
+    index = b.node("Flatten", b.cast(condition, np.int32), axis=0)
+    picked = b.node("GatherElements", rows, index, axis=0)
+    return b.node("Reshape", picked, b.vector(*value.shape), allowzero=1)
+
+
+def _is_scaling(value: Value) -> bool:
+    while value.op in ("transpose", "reshape"):
+        value = value.inputs[0]
+    return value.op in ("mul", "div") and any(dims.numel(x.shape) == 1 for x in value.inputs)
+
+
+def _rescales(value: Value) -> bool:
+    is_batched = value.rank > 2 and value.dtype == FLOAT
+    return is_batched and _is_scaling(value) and any(map(_is_scaling, value.inputs))
+
+
+def _rescale(b: Builder, value: Value, inputs: Sequence[str]) -> str:
+    """Scale a copy of what was scaled before.
+
+    The runtime folds a scaling into each MatMul that reads it. Once it has folded this one, it
+    would take the earlier one for unused, and delete it on folding that into another MatMul.
+    """
+    pairs = zip(inputs, value.inputs, strict=True)
+    copies = (b.node("Sum", name) if _is_scaling(x) else name for name, x in pairs)
+    return b.node(_DIRECT[value.op], *copies)
+
+
 def _adds_many_rows(value: Value) -> bool:
     whole, last = value.inputs[0].shape, value["axes"][-1]
     is_leading = last < value.rank - 1 and dims.numel(value.shape[:last]) == 1
@@ -166,4 +218,4 @@ def _max_pool(b: Builder, value: Value, x: str) -> str:
         top, left, bottom, right = window.pop("pads")
         pads = b.vector(0, 0, top, left, 0, 0, bottom, right)
         x = b.node("Pad", x, pads, b.literal(-math.inf, FLOAT))
-    return b.node("MaxPool", x, kernel_shape=value["kernel"], **window)
+    return exact.max_pool(b, value, x, window | {"kernel_shape": value["kernel"]})

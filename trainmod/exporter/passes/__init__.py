@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.passes.constants import fold_constants
 from trainmod.exporter.passes.early_masks import compare_early
-from trainmod.exporter.passes.gates import expand_gates
 from trainmod.exporter.passes.image_operators import (
     absorb_scale_and_shift,
     expand_image_operators,
@@ -57,7 +56,6 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         simplify,
         sink_transposes,
         simplify,
-        expand_gates,
         group_small_factors,
         stage_long_sums,
         compare_early,

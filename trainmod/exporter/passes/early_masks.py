@@ -9,12 +9,14 @@ from trainmod.exporter.ir.value import Value, walk
 
 
 def compare_early(roots: list[Value]) -> list[Value]:
-    def turn(value: Value) -> tuple[int, int]:
-        if value.op == "lt" and all(x.shape == value.shape for x in value.inputs):
-            return max(x.serial for x in value.inputs), 1
-        return value.serial, 0
+    turns: dict[Value, tuple[int, int]] = {}
+    for value in walk(roots):
+        turns[value] = value.serial, 0
+        if value.op in ("lt", "isnan", "or") and all(x.shape == value.shape for x in value.inputs):
+            serial, delay = max(turns[x] for x in value.inputs)
+            turns[value] = serial, delay + 1
 
     done: dict[Value, Value] = {}
-    for old in sorted(walk(roots), key=turn):
+    for old in sorted(turns, key=turns.__getitem__):
         done[old] = old.with_inputs([done[x] for x in old.inputs]) if old.inputs else old
     return [done[root] for root in roots]

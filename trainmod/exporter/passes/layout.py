@@ -48,7 +48,7 @@ def sink_transposes(roots: list[Value]) -> list[Value]:
 def _sink(value: Value) -> Value | None:
     if value.op == "transpose":
         return ops.transpose(value.inputs[0], value["perm"])
-    if value.op in ELEMENTWISE or value.op in ("gate", "concat"):
+    if value.op in ELEMENTWISE or value.op == "concat":
         return _through_elementwise(value)
     if not value.inputs or value.inputs[0].op != "transpose":
         return None

@@ -1,6 +1,7 @@
 """Take a max pool before the ReLU and the bias under it, which then have far fewer entries.
 
 Both keep the order of a window's entries. A ReLU makes ties at zero, but passes them no gradient.
+Where adding the bias rounds two entries to one number, the greater still wins, not the first.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from trainmod.exporter.ir.value import Value, count_uses, rewrite, walk
 def pool_first(roots: list[Value]) -> list[Value]:
     uses = count_uses(roots)
     pools = {v.inputs[0]: v for v in walk(roots) if v.op == "max_pool"}
-    gated = {v: v.inputs[1].inputs[1] for v in walk(roots) if _gates_unpooling(v, pools)}
+    gated = {v: v.inputs[2].inputs[1] for v in walk(roots) if _gates_unpooling(v, pools)}
     # A ReLU is read by its pool alone, or also by its gate's test and the pool's gradient.
     movable = {y for y in pools if ops.is_relu(y) and uses[y] == (3 if y in gated.values() else 1)}
     moved: dict[Value, tuple[Value, Value]] = {}
@@ -24,8 +25,8 @@ def pool_first(roots: list[Value]) -> list[Value]:
             moved[old.inputs[0]] = source, result
             return result
         if gated.get(old) in moved:
-            (source, result), unpooling = moved[gated[old]], new.inputs[1]
-            gradient = ops.gate(ops.lt(0.0, result), unpooling.inputs[0])
+            (source, result), unpooling = moved[gated[old]], new.inputs[2]
+            gradient = ops.where(ops.le(result, 0.0), 0.0, unpooling.inputs[0])
             return unpooling.with_inputs([gradient, source])
         if new.op == "sum" and new.inputs[0].op == "max_pool_gradient":
             is_over_image = set(range(2, new.rank)) <= set(new["axes"])
@@ -38,13 +39,14 @@ def pool_first(roots: list[Value]) -> list[Value]:
 
 
 def _gates_unpooling(value: Value, pools: dict[Value, Value]) -> bool:
-    if value.op != "gate" or value.inputs[1].op != "max_pool_gradient":
+    """Whether `value` is `where(y <= 0, 0, unpooling)`, for a `y` that is pooled."""
+    if value.op != "where" or value.inputs[2].op != "max_pool_gradient":
         return False
-    is_open, y = value.inputs[0], value.inputs[1].inputs[1]
-    tests_y = (
-        is_open.op == "lt" and is_open.inputs[1] is y and ops.scalar_of(is_open.inputs[0]) == 0
-    )
-    return tests_y and y in pools
+    is_closed, fill, unpooling = value.inputs
+    y = unpooling.inputs[1]
+    if is_closed.op != "le" or is_closed.inputs[0] is not y or y not in pools:
+        return False
+    return bool(ops.scalar_of(is_closed.inputs[1]) == 0 == ops.scalar_of(fill))
 
 
 def _without_bias(x: Value) -> tuple[Value, ops.Operand]:

@@ -47,7 +47,7 @@ def _simpler(value: Value) -> Value | None:
         return ops.constant(np.empty(value.shape, value.dtype))
     if value.op in _MOVES and x.op == "expand" and (fill := ops.scalar_of(x)) is not None:
         return None if value.op == "take" else ops.full(value.shape, fill, value.dtype)
-    if value.op in ELEMENTWISE or value.op == "gate":
+    if value.op in ELEMENTWISE:
         return _elementwise(value)
     rule = _RULES.get(value.op)
     return None if rule is None else rule(value, x)

@@ -1,4 +1,7 @@
-"""Multiply the small factors of a product together first, to pass over the large one once."""
+"""Multiply the small factors of a product together first, to pass over the large one once.
+
+The rounding changes, and so may the result where a small factor is within 1e6 of float32's limits.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,6 @@ def group_small_factors(roots: list[Value]) -> list[Value]:
             if inner.op != "mul" or inner.shape != new.shape or uses[old.inputs[side]] > 1:
                 continue
             large, small = sorted(inner.inputs, key=_entries, reverse=True)
-            # A modest constant cannot take the other factor out of float32's range.
             if any(1e-6 < abs(ops.scalar_of(x) or 0) < 1e6 for x in (small, factor)):
                 both = ops.mul(small, factor)
                 if _entries(both) < _entries(large):

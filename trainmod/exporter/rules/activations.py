@@ -16,12 +16,12 @@ def relu(out: Result, x: Value) -> Value:
 
 @rule("threshold_backward")
 def threshold_backward(out: Result, gradient: Value, x: Value, threshold: float) -> Value:
-    return ops.gate(ops.lt(float(threshold), x), gradient)
+    return ops.where(ops.le(x, float(threshold)), 0.0, gradient)
 
 
 @rule("hardtanh_backward")
 def hardtanh_backward(out: Result, gradient: Value, x: Value, low: float, high: float) -> Value:
-    return ops.gate(ops.and_(ops.lt(float(low), x), ops.lt(x, float(high))), gradient)
+    return ops.where(ops.or_(ops.le(x, float(low)), ops.le(float(high), x)), 0.0, gradient)
 
 
 @rule("sigmoid_backward")
