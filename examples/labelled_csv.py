@@ -3,10 +3,12 @@
 Run on a file, it prints what it read.
 """
 
+import argparse
 import codecs
 import csv
 import io
 import itertools
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -18,16 +20,34 @@ LABEL_COLUMNS = ("label", "category", "intent", "class")
 _SEPARATORS = ",;\t|"
 _LINES_BEFORE_HEADER = 30
 
+_ENCODING_HELP = "such as cp1252 or shift_jis (default: UTF-8, UTF-16 or UTF-32)"
+# A byte-order mark, or a first character that is ASCII, tells these apart.
+_UNICODE_STARTS = {
+    "utf-8": rb"\xef\xbb\xbf",
+    "utf-32-le": rb"\xff\xfe\0\0|[\t-~]\0\0\0",
+    "utf-32-be": rb"\0\0\xfe\xff|\0\0\0[\t-~]",
+    "utf-16-le": rb"\xff\xfe|[\t-~]\0",
+    "utf-16-be": rb"\xfe\xff|\0[\t-~]",
+}
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# Zero bytes, and the escapes of ISO 2022, whose bytes are otherwise ASCII.
+_NOT_TEXT = re.compile(r"\0|\x1b[$(]")
+# What Latin-1 makes of Windows' quotes and euro sign.
+_CONTROLS = re.compile(r"[\x80-\x9f]")
+
 
 class CsvError(ValueError):
     pass
 
 
 def read_labelled(
-    path: Path, text_column: str | None = None, label_column: str | None = None
+    path: Path,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
 ) -> list[tuple[str, str]]:
     """Each row's (text, label). What cannot be read with certainty raises `CsvError`."""
-    lines = io.StringIO(_decoded(path), newline=None).readlines()
+    lines = io.StringIO(_decoded(path, encoding), newline=None).readlines()
     wanted = [
         [_clean(given).casefold()] if given else usual
         for given, usual in ((text_column, TEXT_COLUMNS), (label_column, LABEL_COLUMNS))
@@ -65,26 +85,87 @@ def read_labelled(
     return rows
 
 
-def _decoded(path: Path) -> str:
+def _decoded(path: Path, given: str | None) -> str:
+    """The file's text. Older encodings cannot be told apart, so none is ever guessed."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise CsvError(f"cannot read {path}: {error.strerror}.") from error
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data or data.startswith(b"PK\x03\x04"):
-        raise CsvError(f"{path} holds zero bytes, as a workbook does. Save it as CSV in UTF-8.")
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            # Files that were joined end to end have a byte-order mark at each seam.
-            return data.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise CsvError(f"{path} is not in the {' or '.join(encodings)} encoding. Save it as UTF-8.")
+    if data.startswith(_WORKBOOK_STARTS):
+        raise CsvError(f"{path} is a workbook or an archive. Save it as CSV in UTF-8.")
+    evident = (name for name, start in _UNICODE_STARTS.items() if re.match(start, data))
+    try:
+        named = codecs.lookup(given or "utf-8").name
+        encoding = next(evident, named)
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise CsvError(
+            f"there is no text encoding {given!r}. Give one {_ENCODING_HELP}."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise _undecodable(path, data, encoding, error.start) from error
+
+    is_unicode = encoding.startswith("utf")
+    if not is_unicode:
+        _refuse_utf8(path, data, encoding, one_byte_each=len(text) == len(data))
+    if found := _NOT_TEXT.search(text) or (not is_unicode and _CONTROLS.search(text)):
+        raise CsvError(
+            f"{path}, line {_line_after(text[: found.start()])} has the control character "
+            f"{found[0][0]!r}, so it is not text in the {encoding} encoding. Name its own with "
+            "--encoding, or save it as CSV in UTF-8."
+        )
+    # Files that were joined end to end have a byte-order mark at each seam.
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _undecodable(path: Path, data: bytes, encoding: str, at: int) -> CsvError:
+    line = _line_after(data[:at].decode(encoding, "replace"))
+    problem = f"{path}, line {line} is not in the {encoding} encoding (byte {data[at]:#04x})"
+    if encoding == "utf-8" and (other := _first_utf8_line(data)):
+        return CsvError(
+            f"{problem}, but line {other} is: the file mixes encodings or is cut short. Type that "
+            "line again, and save the file as UTF-8."
+        )
+    return CsvError(
+        f"{problem}, and its bytes do not tell which it is in. Name that with --encoding, such as "
+        "cp1252 (Western Windows), cp1251 (Cyrillic), mac_roman or shift_jis, or save it as UTF-8."
+    )
+
+
+def _refuse_utf8(path: Path, data: bytes, encoding: str, *, one_byte_each: bool) -> None:
+    """Raise if `encoding` would garble text that is really UTF-8."""
+    line = _first_utf8_line(data)
+    # One line of Chinese or Japanese may be valid UTF-8 by chance.
+    if line and (one_byte_each or _is_utf8(data)):
+        raise CsvError(
+            f"{path}, line {line} is UTF-8, which the {encoding} encoding would garble. Leave "
+            "--encoding out or, if the file mixes encodings, save all of it as UTF-8."
+        )
+
+
+def _first_utf8_line(data: bytes) -> int | None:
+    """The first line whose bytes are UTF-8 beyond chance."""
+    whole = _is_utf8(data)
+    for number, line in enumerate(data.splitlines(), 1):
+        if not line.isascii() and _is_utf8(line):
+            # By chance, a line of an older encoding gives one character of a rare script.
+            unusual = [character for character in line.decode() if not character.isascii()]
+            first = unusual[0]
+            if whole or len(unusual) > 1 or first <= "\xff" or first >= "\u2000":
+                return number
+    return None
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _line_after(text: str) -> int:
+    return len(re.findall(r"\r\n?|\n", text)) + 1
 
 
 def _clean(cell: str) -> str:
@@ -139,10 +220,28 @@ def _records(
         ) from error
 
 
-if __name__ == "__main__":
-    sys.stdout.reconfigure(encoding="utf-8")
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for `read_labelled`'s options."""
+    parser.add_argument("--text-column")
+    parser.add_argument("--label-column")
+    parser.add_argument("--encoding", help=_ENCODING_HELP)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("csv", type=Path)
+    add_options(parser)
+    options = parser.parse_args()
     try:
-        for row in read_labelled(Path(sys.argv[1])):
-            print(*row, sep="\t")
+        rows = read_labelled(
+            options.csv, options.text_column, options.label_column, options.encoding
+        )
     except CsvError as error:
         sys.exit(str(error))
+    sys.stdout.reconfigure(encoding="utf-8")
+    for row in rows:
+        print(*row, sep="\t")
+
+
+if __name__ == "__main__":
+    main()

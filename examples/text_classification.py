@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import parser_with_backend, positive, temporary_artifact
-from labelled_csv import CsvError, read_labelled
+from labelled_csv import CsvError, add_options, read_labelled
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
 
@@ -104,8 +104,8 @@ def report(name: str, logits: list, batches: list[Batch], took: str) -> None:
 
 
 def read_data(options: argparse.Namespace) -> tuple[Rows, Rows]:
-    columns = options.text_column, options.label_column
-    rows = read_labelled(options.csv, *columns)
+    layout = options.text_column, options.label_column, options.encoding
+    rows = read_labelled(options.csv, *layout)
     labels = {label for _, label in rows}
     if len(labels) < 2:
         raise CsvError(f"{options.csv} has only the label {labels.pop()!r}, and needs two or more.")
@@ -113,7 +113,7 @@ def read_data(options: argparse.Namespace) -> tuple[Rows, Rows]:
         random.Random(0).shuffle(rows)
         held_out = max(1, len(rows) // 10)
         return rows[held_out:], rows[:held_out]
-    test = read_labelled(options.test, *columns)
+    test = read_labelled(options.test, *layout)
     if unknown := sorted({label for _, label in test} - labels):
         raise CsvError(f"{options.test} has labels that {options.csv} lacks: {unknown[:5]}.")
     return rows, test
@@ -123,8 +123,7 @@ def main() -> None:
     parser = parser_with_backend(__doc__)
     parser.add_argument("csv", type=Path, help="a header, then a text and its label in each row")
     parser.add_argument("--test", type=Path, help="rows to score on (default: a tenth of csv)")
-    parser.add_argument("--text-column")
-    parser.add_argument("--label-column")
+    add_options(parser)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--threads", type=positive, help="for the runtime (default: every core)")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trainmod
-from tests.support import ROOT, SUFFIXES
+from tests.support import ROOT, SUFFIXES, sealed
 from tests.unit import onnx_programs as programs
 from trainmod import ArtifactError, InputError
 from trainmod.backends import ort_session
@@ -234,13 +234,13 @@ def test_the_readers_refuse_or_survive_damage_behind_a_good_checksum(write, tmp_
         data = originals[file]
         start = random.randrange(len(data))
         end = start + random.choice([len(new), len(new), 1, len(data)])
-        file.write_bytes(checksum.sealed(data[:start] + new + data[end:]))
+        file.write_bytes(sealed(data[:start] + new + data[end:]))
         try:
             trainmod.load(path).close()
         except ArtifactError as error:
             assert path.name in str(error)
         finally:
-            file.write_bytes(checksum.sealed(data))
+            file.write_bytes(sealed(data))
 
     check()
 
