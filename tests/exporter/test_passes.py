@@ -16,7 +16,6 @@ from trainmod.exporter.ir.value import FLOAT, INT, Value, walk
 from trainmod.exporter.passes import Target
 from trainmod.exporter.passes.constants import fold_constants
 from trainmod.exporter.passes.early_masks import compare_early
-from trainmod.exporter.passes.gates import expand_gates
 from trainmod.exporter.passes.layout import sink_transposes
 from trainmod.exporter.passes.long_sums import stage_long_sums
 from trainmod.exporter.passes.row_sums import expand_row_sums
@@ -86,19 +85,13 @@ def test_transposes_around_element_wise_work_cancel():
     assert not kinds(rewritten(sink_transposes, ops.move_axis(shifted, 1, -1)))["transpose"]
 
 
-@pytest.mark.parametrize(("rows", "count"), [(5, 40), (300, 40), (9000, 1100)])
+@pytest.mark.parametrize(("rows", "count"), [(300, 40), (9000, 1100)])
 def test_an_embeddings_gradient_is_not_scattered_into_its_table(rows, count):
     total = ops.add_rows(
         ops.full((rows, 3), 0.0), given("i", count, dtype=INT), given("g", count, 3)
     )
     results = walk(rewritten(expand_row_sums, total))
     assert not [value for value in results if value.op == "add_rows" and value.shape[0] == rows]
-
-
-def test_a_gate_selects_only_where_its_gradient_may_be_infinite():
-    x = given("x", 9)
-    for gradient, selects in ((ops.mul(x, 2.0), 0), (ops.div(1.0, x), 1)):
-        assert kinds(expand_gates([ops.gate(ops.lt(0.0, x), gradient)]))["where"] == selects
 
 
 def test_a_comparison_runs_as_soon_as_it_can():

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 
 # (shape, coarse) -> float32 draws from [0, 1)
 Source = Callable[[Sequence[Any], bool], Tensor]
+Draw = Callable[..., Tensor]
 
 
 @contextlib.contextmanager
@@ -52,14 +53,19 @@ def next_key() -> int:
         return int(torch.randint(1 << 32, ()))
 
 
+def _coins(source: Source, shape: Any, p: Any) -> Tensor:
+    # With coarse draws, rare outcomes would come in clumps.
+    return source(shape, isinstance(p, float) and 0.01 <= p <= 0.99) < p
+
+
 def _flip(source: Source, x: Tensor, p: Any = 0.5, **_: Any) -> Tensor:
-    return (source(x.shape, not isinstance(p, Tensor)) < p).to(x.dtype)
+    return _coins(source, x.shape, p).to(x.dtype)
 
 
 def _dropout(source: Source, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    keep = source(x.shape, True) < 1 - p
+    keep = _coins(source, x.shape, 1 - p)
     return x * (keep.to(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)), keep
 
 
@@ -78,22 +84,50 @@ def _normal(source: Source, shape: Any, mean: Any = 0.0, std: Any = 1.0) -> Tens
     return radius * torch.cos(source(shape, False) * (2 * math.pi)) * std + mean
 
 
-def _integers(source: Source, shape: Any, low: int, high: int) -> Tensor:
-    return (source(shape, False) * (high - low)).floor().long().clamp_max(high - low - 1) + low
+def _bits(source: Source, shape: Any, count: int) -> Tensor:
+    """Integers below 2 ** count. A uniform number has only 24 bits, so it may take several."""
+    width = min(count, 24)
+    low = (source(shape, False) * 2**width).long()
+    return low if count == width else _bits(source, shape, count - width) * 2**width + low
 
 
-def _new(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda source, shape, dtype=None, **_: draw(source, shape).to(
-        dtype or torch.get_default_dtype()
-    )
+def _integers(source: Source, shape: Any, low: Any, high: Any) -> Tensor:
+    span = high - low
+    if isinstance(span, int) and span >= 2**63:
+        return _integers(source, shape, 0, span // 2) + _bits(source, shape, 1) * (span // 2) + low
+    # Spare bits keep the remainders about equally likely. A dynamic size is below 2 ** 32.
+    count = min(span.bit_length() + 16, 63) if isinstance(span, int) else 48
+    return _bits(source, shape, count).fmod(span) + low
 
 
-def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda source, x, dtype=None, **_: draw(source, x.shape).to(dtype or x.dtype)
+def _typed(draw: Draw, dtype: torch.dtype, source: Source, shape: Any, *options: Any) -> Tensor:
+    """`draw`'s numbers as `dtype`."""
+    if dtype.is_complex:
+        real, imaginary = (draw(source, shape, *options) for _ in range(2))
+        if draw is _normal:  # the two parts share the variance
+            mean = options[0] if options else 0.0
+            real, imaginary = ((x - mean) * math.sqrt(0.5) + mean for x in (real, imaginary))
+        return torch.complex(real, imaginary).to(dtype)
+    if draw is _uniform and dtype.itemsize == 2 and options in ((), (0, 1)):
+        levels = 2 / torch.finfo(dtype).eps
+        return ((source(shape, False) * levels).floor() / levels).to(dtype)  # rounding may give 1
+    return draw(source, shape, *options).to(dtype)
 
 
-def _in_place(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda source, x, *args, **_: x.copy_(draw(source, x.shape, *args))
+def _new(draw: Draw) -> Draw:
+    def new(source: Source, *args: Any, dtype: Any = None, **_: Any) -> Tensor:
+        *options, shape = args
+        return _typed(draw, dtype or torch.get_default_dtype(), source, shape, *options)
+
+    return new
+
+
+def _like(draw: Draw) -> Draw:
+    return lambda source, x, dtype=None, **_: _typed(draw, dtype or x.dtype, source, x.shape)
+
+
+def _in_place(draw: Draw) -> Draw:
+    return lambda source, x, *args, **_: x.copy_(_typed(draw, x.dtype, source, x.shape, *args))
 
 
 def _normal_around(source: Source, mean: Any, std: Any = 1.0, **_: Any) -> Tensor:
@@ -137,7 +171,16 @@ def _cauchy(source: Source, shape: Any, median: float = 0.0, scale: float = 1.0)
 
 
 def _geometric(source: Source, shape: Any, p: float) -> Tensor:
-    return _exponential(source, shape, -math.log1p(-p)).floor() + 1
+    rate = -math.log1p(-p)
+    # Float32 holds only the high bits of a long wait. The low ones are as good as uniform.
+    spare = max(0, math.floor(-math.log2(rate)) - 14)
+    high = _exponential(source, shape, rate * 2**spare).long() * 2**spare
+    return (high + _bits(source, shape, spare) if spare else high) + 1
+
+
+def _permutation(source: Source, count: Any, dtype: Any = None, **_: Any) -> Tensor:
+    # Keys of 24 bits would often be equal, and leave their entries in order.
+    return _bits(source, (count,), 48).argsort(stable=True).to(dtype or torch.int64)
 
 
 def _randint_like(source: Source, x: Tensor, *bounds: int, dtype: Any = None, **_: Any) -> Tensor:
@@ -162,9 +205,7 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.normal.Tensor_Tensor: _normal_around,
     aten.randint.default: _randint,
     aten.randint.low: _randint,
-    aten.normal.float_float: lambda source, mean, std, shape, **_: _normal(
-        source, shape, mean, std
-    ),
+    aten.normal.float_float: _new(_normal),
     aten.log_normal_.default: _in_place(_log_normal),
     aten.cauchy_.default: _in_place(_cauchy),
     aten.geometric_.default: _in_place(_geometric),
@@ -173,5 +214,5 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.multinomial.default: _multinomial,
     aten.rrelu_with_noise.default: _rrelu,
     aten.rrelu_with_noise_.default: lambda source, x, *args: x.copy_(_rrelu(source, x, *args)),
-    aten.randperm.default: lambda source, n, **_: source((n,), False).argsort(stable=True),
+    aten.randperm.default: _permutation,
 }

@@ -25,10 +25,11 @@ class Kernel:
     in_place: bool = False
 
 
-# Not its square root, which gives NaN for infinity, or its sine, which is poor for large angles.
+# Not its square root, which gives NaN for infinity, its sine, which is poor for large angles, or
+# its logarithm, which is poor near 1.
 _UNARY_NODES = {
     **{"neg": "Negate", "abs": "Abs", "floor": "Floor", "ceil": "Ceiling", "raw_exp": "Exp"},
-    **{"sigmoid": "Sigmoid", "tanh": "Tanh", "raw_log": "Log"},
+    **{"sigmoid": "Sigmoid", "tanh": "Tanh"},
 }
 _BINARY_NODES = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div"}
 # These two lose a NaN, which `maximum` and `minimum` do not.

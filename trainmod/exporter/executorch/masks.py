@@ -13,7 +13,7 @@ import numpy as np
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, Value
 
-LARGEST = float(np.finfo(np.float32).max)
+_LARGEST = float(np.finfo(np.float32).max)
 _INT32 = np.dtype(np.int32)
 
 
@@ -29,7 +29,7 @@ def as_bool(value: Value) -> Value:
     a, b = value.inputs
     if value.op != "lt" and not any(map(_is_finite_number, (a, b))):
         # The difference of equal infinities would be NaN.
-        a, b = (ops.clamp(ops.mul(x, 0.5), -LARGEST, LARGEST) for x in (a, b))
+        a, b = (ops.clamp(ops.mul(x, 0.5), -_LARGEST, _LARGEST) for x in (a, b))
     mask = raw("raw_maximum", _compare(value.op, a, b), ops.constant(0, FLOAT))
     return Value("mask_to_bool", (mask,), value.shape, BOOL)
 

@@ -51,10 +51,6 @@ class Rewriter:
             case "exp", [x]:
                 # XNNPACK's gives zero for NaN.
                 return ops.add(Value("raw_exp", (x,), x.shape, FLOAT), masks.nan_or_zero(x))
-            case "log", [x]:
-                # On AVX2, XNNPACK's gives about 88 for NaN and for infinity.
-                beyond = ops.clamp(ops.sub(x, masks.LARGEST), 0)
-                return ops.add(Value("raw_log", (x,), x.shape, FLOAT), beyond)
             case "erf", [x] if old not in self._visible:
                 return _erf(x)
             case "gelu", [x] if value["approximate"]:

@@ -20,6 +20,10 @@ from trainmod.exporter.ir.windows import (
 _MOST_TAPS_UNROLLED = 9
 
 
+def _least(x: Value) -> float:
+    return -math.inf if x.dtype == FLOAT else -(2**63)
+
+
 def _winner(taps: list[Value]) -> Value:
     half = len(taps) // 2
     return ops.maximum(_winner(taps[:half]), _winner(taps[half:])) if half else taps[0]
@@ -37,14 +41,14 @@ def _shares(taps: list[Value], gradient: Value) -> list[Value]:
 
 def maximum(x: Value, windows: Windows) -> Value:
     if windows.taps <= _MOST_TAPS_UNROLLED:
-        rows = _winner(unfold_taps(to_rows(x), windows, -math.inf))
+        rows = _winner(unfold_taps(to_rows(x), windows, _least(x)))
     else:
-        rows = ops.reduce("amax", unfold(to_rows(x), windows, -math.inf), [2])
+        rows = ops.reduce("amax", unfold(to_rows(x), windows, _least(x)), [2])
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 
 def _winning_tap(x: Value, windows: Windows) -> Value:
-    return ops.argmax(unfold(to_rows(x), windows, -math.inf), 2)
+    return ops.argmax(unfold(to_rows(x), windows, _least(x)), 2)
 
 
 def positions(x: Value, windows: Windows) -> Value:
@@ -59,7 +63,7 @@ def maximum_gradient(gradient: Value, x: Value, windows: Windows) -> Value:
     rows = to_rows(gradient)
     batch, count, channels = rows.shape
     if windows.taps <= _MOST_TAPS_UNROLLED:
-        shares = _shares(unfold_taps(to_rows(x), windows, -math.inf), rows)
+        shares = _shares(unfold_taps(to_rows(x), windows, _least(x)), rows)
         joined = ops.concat([with_spare_window(share, windows) for share in shares], 1)
         patches = ops.reshape(joined, (batch, windows.taps, -1, channels))
         return from_rows(fold(patches, windows, taps_first=True), x.shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
-from trainmod.exporter.onnx import exact
+from trainmod.exporter.onnx import barriers, exact
 from trainmod.exporter.onnx.builder import Builder
 
 _DIRECT = {op: op.capitalize() for op in UNARY | {"add", "sub", "mul", "div", "pow", "where"}} | {
@@ -49,8 +49,8 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             return _MENDED[op](b, x)
         case "where", _ if _zeroes_entries(value):
             return _zero_entries(b, value, *inputs)
-        case "mul" | "div", _ if _rescales(value):
-            return _rescale(b, value, inputs)
+        case ("mul" | "div") as op, _:
+            return b.node(_DIRECT[op], *barriers.for_scaling(b, value, inputs))
         case op, _ if op in _DIRECT:
             return b.node(_DIRECT[op], *inputs)
         case "and" | "or" | "xor", _:
@@ -130,8 +130,12 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
 def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
     """A 2-D product may have a third input, which is added to it."""
     flips = value["transpose_a"], value["transpose_b"]
+    if 0 in value.inputs[0].shape:  # which Gemm refuses in some builds
+        total = inputs[2] if inputs[2:] else b.literal(0, FLOAT)
+        return b.node("Expand", total, b.vector(*value.shape))
     if value.rank == 2:
         return b.node("Gemm", *inputs, transA=int(flips[0]), transB=int(flips[1]))
+    inputs = barriers.for_product(b, value, inputs)
     # The runtime folds these transposes back into the product.
     swap = [*range(value.rank - 2), value.rank - 1, value.rank - 2]
     pairs = zip(inputs, flips, strict=True)
@@ -159,28 +163,6 @@ def _zero_entries(b: Builder, value: Value, condition: str, if_true: str, if_fal
     index = b.node("Flatten", b.cast(condition, np.int32), axis=0)
     picked = b.node("GatherElements", rows, index, axis=0)
     return b.node("Reshape", picked, b.vector(*value.shape), allowzero=1)
-
-
-def _is_scaling(value: Value) -> bool:
-    while value.op in ("transpose", "reshape"):
-        value = value.inputs[0]
-    return value.op in ("mul", "div") and any(dims.numel(x.shape) == 1 for x in value.inputs)
-
-
-def _rescales(value: Value) -> bool:
-    is_batched = value.rank > 2 and value.dtype == FLOAT
-    return is_batched and _is_scaling(value) and any(map(_is_scaling, value.inputs))
-
-
-def _rescale(b: Builder, value: Value, inputs: Sequence[str]) -> str:
-    """Scale a copy of what was scaled before.
-
-    The runtime folds a scaling into each MatMul that reads it. Once it has folded this one, it
-    would take the earlier one for unused, and delete it on folding that into another MatMul.
-    """
-    pairs = zip(inputs, value.inputs, strict=True)
-    copies = (b.node("Sum", name) if _is_scaling(x) else name for name, x in pairs)
-    return b.node(_DIRECT[value.op], *copies)
 
 
 def _adds_many_rows(value: Value) -> bool:

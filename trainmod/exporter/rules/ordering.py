@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import FLOAT, INT, Value
+from trainmod.exporter.rules.reductions import reversed_order
 from trainmod.exporter.rules.registry import Result, decomposition, rule
 
 
@@ -21,9 +22,7 @@ def order(x: Value, count: dims.Dim, descending: bool) -> Value:
         # A runtime's sort is undefined on NaN.
         finite = ops.clamp(key, high=float(np.finfo(FLOAT).max))
         key = ops.where(_is_nan(key), math.inf, finite)
-    if not descending:
-        key = ops.neg(key) if key.dtype == FLOAT else ops.sub(-1, key)
-    return ops.topk(key, count)
+    return ops.topk(key if descending else reversed_order(key), count)
 
 
 @rule("topk")

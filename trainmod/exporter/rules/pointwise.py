@@ -26,6 +26,11 @@ def _expm1(x: Value) -> Value:
     return ops.where(ops.lt(ops.abs_(x), 0.5), near_zero, ops.sub(ops.exp(x), 1.0))
 
 
+def _sign(x: Value) -> Value:
+    """PyTorch's is 0 for NaN."""
+    return ops.sub(ops.cast(ops.lt(0, x), x.dtype), ops.cast(ops.lt(x, 0), x.dtype))
+
+
 def trunc(x: Value) -> Value:
     return ops.mul(ops.unary("sign", x), ops.floor(ops.abs_(x)))
 
@@ -128,7 +133,7 @@ def _logical(op: str) -> Callable[[Value, Value], Value]:
 
 _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     **{op: lambda x, op=op: ops.unary(op, x) for op in UNARY - {"not", "round", "floor", "ceil"}},
-    "sgn": lambda x: ops.unary("sign", x),
+    **dict.fromkeys(("sign", "sgn"), _sign),
     "logical_not": ops.not_,
     "bitwise_not": lambda x: ops.not_(x) if x.dtype == BOOL else ops.sub(-1, x),
     "reciprocal": lambda x: ops.div(1.0, x),
@@ -201,12 +206,31 @@ def round_(out: Result, x: Value, decimals: int = 0) -> Value:
     return back(ops.unary("round", there(x, scale)), scale)
 
 
+def _integer_power(x: Value, exponent: Operand) -> Value:
+    """By squaring, which is exact, and wraps around as PyTorch's does."""
+    result, square = ops.constant(1, INT), x
+    if isinstance(exponent, int) and exponent >= 0:
+        for bit in range(exponent.bit_length()):
+            result = ops.mul(result, square) if exponent >> bit & 1 else result
+            square = ops.mul(square, square)
+        return result
+    bits = exponent.dtype.itemsize * 8 if isinstance(exponent, Value) else 64
+    exponent = ops.as_value(exponent, INT)
+    for bit in range(min(bits, 63)):
+        is_clear = ops.eq(ops.and_(exponent, 1 << bit), 0)
+        result = ops.mul(result, ops.where(is_clear, 1, square))
+        square = ops.mul(square, square)
+    is_unit = ops.eq(ops.abs_(x), 1)
+    return ops.where(ops.or_(ops.le(0, exponent), is_unit), result, 0)
+
+
 @rule("pow")
 def power(out: Result, x: Operand, exponent: Operand) -> Value:
+    if out.dtype != FLOAT:
+        return ops.expand(_integer_power(ops.as_value(x, INT), exponent), out.shape)
     if not isinstance(exponent, int | float):
-        result = ops.power(x, exponent)
-        return result if out.dtype == FLOAT else ops.unary("round", result)
-    x = ops.cast(x, out.dtype)
+        return ops.power(x, exponent)
+    x = ops.as_value(x, FLOAT)
     size = abs(exponent)
     if size == 0:
         return ops.full(out.shape, 1, out.dtype)

@@ -64,9 +64,10 @@ def along_axes(x: Value, matrices: list[Value], *, transposed: bool = False) -> 
 def _register(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
     def max_pool(outs: list[Result], x: Value, *options: Any) -> list[Value]:
-        x = ops.cast(_batched(x, rank), FLOAT)
+        x = _batched(x, rank)
+        x = ops.widen(x) if x.dtype.itemsize >= 4 else ops.cast(x, FLOAT)
         windows = _windows(x, outs[0].shape, *options[:4])
-        if fits_image_operator(windows):
+        if x.dtype == FLOAT and fits_image_operator(windows):
             y = as_image_operator("max_pool", [x], windows, x.shape[1], kernel=windows.kernel)
         else:
             y = pooling.maximum(x, windows)

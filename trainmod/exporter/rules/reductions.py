@@ -60,9 +60,14 @@ def var(out: Result, x: Value, *options: Any) -> Value:
     return var_mean([out], x, *options)[0]
 
 
+def reversed_order(x: Value) -> Value:
+    """Numbers that sort the other way round. The least integer has no negative."""
+    return ops.neg(x) if x.dtype == FLOAT else ops.sub(-1, x)
+
+
 def _extreme(name: str, largest: bool) -> None:
     def position(x: Value, axis: int) -> Value:
-        return ops.argmax(x if largest else ops.neg(ops.widen(x)), axis)
+        return ops.argmax(x if largest else reversed_order(x), axis)
 
     @rule(f"arg{name}")
     def arg(out: Result, x: Value, axis: int | None, *_: object) -> Value:

@@ -16,7 +16,8 @@ def scatter_extreme(x: Tensor, axis: int, index: Tensor, source: Tensor, largest
 
     Of several writes to one place the last stays, so they are made in order of size.
     """
-    order = (source if largest else -source).argsort(dim=axis, stable=True)
+    keys = source if largest else -source if source.is_floating_point() else ~source
+    order = keys.argsort(dim=axis, stable=True)
     return x.scatter(axis, index.gather(axis, order), source.gather(axis, order))
 
 

@@ -1,20 +1,23 @@
-"""Running hand-made graphs on the real runtime."""
+"""Running hand-made graphs on the real runtimes."""
 
 import numpy as np
 
 import trainmod
-from trainmod.exporter import executorch
+from tests.support import SUFFIXES
+from trainmod.exporter import executorch, onnx
 from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.evaluate import evaluate
 from trainmod.exporter.ir.program import Method, Program
-from trainmod.exporter.ir.value import FLOAT, Value, walk
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.formats import onnx_file, ort_folder
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 
 
 class Graph:
     """Collects inputs with their values. A symbol in a shape has the size in `sizes`."""
 
-    def __init__(self, sizes=None):
+    def __init__(self, backend, sizes=None):
+        self.backend = backend
         self.sizes = sizes or {}
         self.inputs = []
         self.feeds = {}
@@ -44,10 +47,7 @@ class Graph:
             )
 
         names = [f"y{i}" for i in range(len(results))]
-        needs = {
-            name: tuple(x["name"] for x in self.inputs if x in walk([result]))
-            for name, result in zip(names, results, strict=True)
-        }
+        needs = dict.fromkeys(names, tuple(self.feeds))
         outputs, weight = ports(results, names), Value("state", (), (1,), FLOAT, name="w")
         symbols = {name: (1, size + 3) for name, size in self.sizes.items()}
         inputs = ports(self.inputs, self.feeds)
@@ -57,8 +57,13 @@ class Graph:
         return Program(manifest, {"forward": method}, {"w": np.zeros(1, FLOAT)})
 
     def load(self, results, folder):
-        executorch.write(self.program(results), folder / "graph.pte")
-        return trainmod.load(folder / "graph.pte")
+        program, path = self.program(results), folder / f"graph{SUFFIXES[self.backend]}"
+        if self.backend == "executorch":
+            executorch.write(program, path)
+        else:
+            writer = onnx_file if self.backend == "onnxruntime" else ort_folder
+            writer.write(onnx.lower(program), path)
+        return trainmod.load(path, backend=self.backend, threads=1)
 
     def check(self, results, folder, rtol=2e-5, atol=2e-5):
         """`results`, a dict by name, are what the reference evaluator gives, on a second run."""

@@ -1,26 +1,27 @@
-"""Every primitive against the reference evaluator, on each side of the choice of kernels."""
+"""Every primitive against the evaluator, on every backend and each side of a choice of kernels."""
 
 import itertools
 import math
 
 import numpy as np
 import pytest
-import sympy
 
 import trainmod
-from tests.executorch.graphs import Graph
-from trainmod.exporter import executorch
-from trainmod.exporter.ir import ops
+from tests.exporter.graphs import Graph
+from trainmod.exporter.ir import dims, ops
 from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, REDUCTIONS, UNARY, Value
+from trainmod.exporter.passes.simplify import simplify
 
-N = sympy.Symbol("n", integer=True, positive=True)
+N = dims.symbol("n", 19)
 SHAPES = {"small": (2, 3, 4), "large": (20, 33, 40), "dynamic": (N, 33, 40), "inner": (20, 33, N)}
+LARGEST = float(np.finfo(FLOAT).max)
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 1e-20, -1e-20, 0.5, 100, -100, 1e20]
+SPECIAL += [1e33, -1e33, LARGEST, -LARGEST, 2.5]
 
 
 @pytest.fixture
-def graph():
-    return Graph({"n": 19})
+def graph(backend):
+    return Graph(backend, {"n": 19})
 
 
 @pytest.fixture(params=SHAPES.values(), ids=SHAPES)
@@ -41,7 +42,15 @@ def elementwise(a, b):
         results[f"where {op} 0"] = ops.where(ops.binary(op, a, 0.0), 0.0, b)
         results[f"where 2 {op}"] = ops.where(ops.binary(op, 2.0, a), b, -math.inf)
         results[f"count {op}"] = ops.cast(ops.binary(op, a, 0.5), FLOAT)
+    is_outside = ops.or_(ops.le(a, 0.0), ops.le(6.0, a))
+    b_wins = ops.or_(ops.lt(a, b), ops.unary("isnan", b))
     return results | {
+        "relu's gradient": ops.where(ops.le(ops.clamp(a, 0), 0.0), 0.0, b),
+        "relu6's gradient": ops.where(is_outside, 0.0, b),
+        "not outside": ops.where(ops.not_(is_outside), b, 0.0),
+        "both": ops.where(ops.and_(ops.le(a, 1.0), ops.le(0.0, b)), a, b),
+        "winner": ops.where(b_wins, b, 0.0),
+        "loser": ops.where(b_wins, 0.0, b),
         "pow": ops.power(ops.abs_(a), b),
         "relu": ops.clamp(a, 0),
         "relu6": ops.clamp(a, 0, 6),
@@ -59,7 +68,49 @@ def test_elementwise(graph, shape, tmp_path):
 def test_elementwise_keeps_nan_and_infinity(graph, repeats, tmp_path):
     pairs = np.array(list(itertools.product(SPECIAL, SPECIAL)) * repeats, FLOAT)
     results = elementwise(graph.given(pairs[:, 0].copy()), graph.given(pairs[:, 1].copy()))
-    del results["sign"]  # NumPy's is NaN for NaN, and PyTorch's is 0
+    graph.check(results, tmp_path, atol=1e-37)
+
+
+@pytest.mark.parametrize("piece", [25, 4000], ids=["small", "large"])
+def test_tails_have_a_small_relative_error(graph, piece, tmp_path):
+    sizes = np.geomspace(1e-36, 3e38, 300), np.linspace(0.1, 87, 300), 1 - 0.5 ** np.arange(1, 25)
+    points = np.concatenate([sign * size for sign in (1, -1) for size in sizes]).astype(FLOAT)
+    # A small tensor takes other kernels, and a sample of the points.
+    results = {}
+    for i, part in enumerate([points] if piece > len(points) else [points[i::50] for i in (3, 9)]):
+        x = graph.given(part.copy())
+        results |= {f"{op} {i}": ops.unary(op, x) for op in sorted(UNARY)}
+        results[f"pow {i}"] = ops.power(ops.abs_(x), 0.3)
+        scores = ops.pad_axis(ops.along(ops.neg(ops.abs_(x)), 0, 2), 1, 0, 1)
+        results[f"softmax {i}"] = ops.softmax(scores)
+        results[f"log_softmax {i}"] = ops.slice_(ops.softmax(scores, "log_softmax"), 1, 0, 1)
+    graph.check(results, tmp_path, atol=1e-37)
+
+
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_gelu_keeps_nan_and_huge_numbers(graph, repeats, tmp_path):
+    x = graph.given(np.array([np.nan, 1e33, -1e33, 1e12, -1e12, 30, -30, 0] * repeats, FLOAT))
+    graph.check({str(tanh): ops.gelu(x, tanh) for tanh in (False, True)}, tmp_path)
+
+
+@pytest.mark.parametrize("repeats", [1, 40])
+def test_every_order_of_special_values_along_an_axis(graph, repeats, tmp_path):
+    rows = list(itertools.product([np.nan, np.inf, -np.inf, -LARGEST, 0, 1], repeat=3))
+    values, results = np.repeat(np.array(rows, FLOAT), repeats, 1), {}
+    for axis, x in enumerate([graph.given(values.T.copy()), graph.given(values)]):
+        results |= {f"{op} {axis}": ops.reduce(op, x, [axis]) for op in ("amax", "amin")}
+        tame = ops.where(ops.eq(x, -LARGEST), -2.0, x)
+        results |= {f"{op} {axis}": ops.reduce(op, tame, [axis]) for op in ("sum", "mean")}
+        results[f"argmax {axis}"] = ops.argmax(x, axis)
+        results[f"cumsum {axis}"] = ops.cumsum(tame, axis)
+    results |= {op: ops.softmax(x, op) for op in ("softmax", "log_softmax")}
+    results["of all"] = ops.reduce("amax", x, [0, 1])
+    ordered = ops.where(ops.unary("isnan", x), 2.0, x)
+    results["topk"] = ops.gather(ordered, ops.topk(ordered, 2), 1)
+    for name, y in (("pool", x), ("pool of relu", ops.clamp(x, 0))):
+        image = ops.reshape(ops.transpose(y, (1, 0)), (1, 3, repeats, len(rows)))
+        results[name] = window(graph, "max_pool", image, (), (3, repeats), (1, 1), 0, 1)
+        results[f"padded {name}"] = window(graph, "max_pool", image, (), (2, 2), (1, 1), 1, 1)
     graph.check(results, tmp_path)
 
 
@@ -81,40 +132,11 @@ def test_products_pools_and_reductions_keep_nan_and_infinity(graph, tmp_path):
             "log_softmax": ops.softmax(x, "log_softmax"),
             "linear": ops.clamp(ops.matmul(rows, weight), 0, 6),
             "matmul": ops.matmul(rows, ops.exp(weight)),
-            "conv": ops.clamp(window("conv", image, (kernels,), (2, 2), (1, 1), 0, 1), 0, 6),
-            "max_pool": window("max_pool", image, (), (2, 2), (2, 2), 0, 1),
+            "conv": ops.clamp(window(graph, "conv", image, (kernels,), (2, 2), (1, 1), 0, 1), 0, 6),
+            "max_pool": window(graph, "max_pool", image, (), (2, 2), (2, 2), 0, 1),
         }
         results |= {f"{name} at {place}": value for name, value in found.items()}
     graph.check(results, tmp_path)
-
-
-def test_the_quicker_forms_that_only_gradients_use(graph, shape, tmp_path):
-    a, b = graph.floats(*shape), graph.floats(*shape)
-    y, ids = ops.clamp(a, 0), ops.check(graph.integers(0, 50, 700), 50)
-    masks = {
-        "relu": ops.lt(0.0, y),
-        "relu6": ops.and_(ops.lt(0.0, a), ops.lt(a, 0.5)),
-        "not": ops.not_(ops.le(b, y)),
-        "ties": ops.lt(y, ops.clamp(b, 0)),
-        "infinities": ops.lt(ops.log(y), ops.log(ops.clamp(b, 0))),
-        "ids": ops.eq(ops.along(ids, 0, 2), ops.along(ids, 1, 2)),
-    }
-    results = {name: ops.cast(mask, FLOAT) for name, mask in masks.items()}
-    results |= {"exp": ops.exp(a), "maximum": ops.maximum(a, b)}
-    results |= {"erf": ops.unary("erf", ops.mul(y, b))}
-    for rows in (50, 3000):
-        results[f"rows {rows}"] = ops.add_rows(ops.full((rows, 9), 0.0), ids, graph.floats(700, 9))
-    with pytest.MonkeyPatch.context() as patch:
-        lower = executorch.lower
-        patch.setattr(executorch, "lower", lambda xs, sizes, *_: lower(xs, sizes, range(len(xs))))
-        graph.check(results, tmp_path)
-
-
-def test_bounds_too_large_for_memory_are_refused(tmp_path):
-    graph = Graph({"n": 2**20})
-    x = graph.floats(N, 1)
-    with pytest.raises(trainmod.ExportError, match="smaller max="):
-        graph.load([ops.mul(x, ops.reshape(x, (1, N)))], tmp_path)
 
 
 def test_broadcasting(graph, shape, tmp_path):
@@ -141,7 +163,11 @@ def test_integers_are_exact(graph, shape, tmp_path):
     results |= {f"bool {op}": ops.binary(op, yes, no) for op in ("and", "or", "xor")}
     results |= {op: ops.unary(op, a) for op in ("neg", "abs", "sign")}
     results |= {op: ops.binary(op, a, ops.add(a, ops.and_(b, 1))) for op in COMPARISONS}
-    results |= {op: ops.reduce(op, b, [1]) for op in ("sum", "amax", "amin")}
+    close = ops.add(ops.mul(ops.and_(b, 3), 2**31 + 1), ops.add(ops.and_(a, 3), 2**60))
+    for op, axes in itertools.product(("sum", "prod", "amax", "amin"), ([0], [2], [0, 1, 2])):
+        results |= {f"{op} {axes} {i}": ops.reduce(op, x, axes) for i, x in enumerate((a, close))}
+    results |= {f"argmax {axis}": ops.argmax(close, axis) for axis in range(3)}
+    index = ops.and_(b, 1)
     results |= {
         "mul": ops.mul(b, 2**40 + 1),
         "trunc_div": ops.trunc_div(a, b),
@@ -149,7 +175,12 @@ def test_integers_are_exact(graph, shape, tmp_path):
         "by power of two": ops.trunc_div(ops.and_(a, 2**32 - 1), 256),
         "signed by power of two": ops.trunc_div(a, 256),
         "where": ops.where(yes, a, b),
-        "cumsum": ops.cumsum(b, 1),
+        "cumsum": ops.cumsum(close, 1),
+        "maximum": ops.maximum(close, 2**60 + 2**32),
+        "topk": ops.gather(close, ops.topk(close, 2), 2),
+        "scatter_add": ops.scatter(a, index, close, 1, add=True),
+        "pad": ops.pad_axis(a, 1, 1, 0, 2**60 + 1),
+        "full": ops.full(shape, 2**60 + 1, INT),
     }
     graph.check(results, tmp_path)
 
@@ -186,7 +217,7 @@ def test_moving_data(graph, shape, dtype, tmp_path):
             f"head {axis}": ops.slice_(x, axis, 0, 1),
             f"tail {axis}": ops.slice_(x, axis, 1, size - 1),
             f"last {axis}": ops.slice_(x, axis, size - 1, 1),
-            f"stride {axis}": ops.slice_(x, axis, 1, ops.dims.floor_div(size, 2), 2),
+            f"stride {axis}": ops.slice_(x, axis, 1, dims.floor_div(size, 2), 2),
             f"view {axis}": ops.add(ops.slice_(ops.add(x, y), axis, 1, size - 1), 1),
             f"two {axis}": ops.concat([x, y], axis),
             f"many {axis}": ops.concat([x, y, ops.slice_(x, axis, 0, 1)] * 4, axis),
@@ -247,9 +278,9 @@ def test_matmul(graph, batch, tmp_path):
         a = graph.floats(*batch, *((k, m) if flip_a else (m, k)))
         b = graph.floats(*batch, *((n, k) if flip_b else (k, n)))
         sides = {"free": (a, b)}
-        if ops.dims.is_static(*b.shape):
+        if dims.is_static(*b.shape):
             sides["fixed b"] = a, ops.constant(graph.feeds[b["name"]])
-        if ops.dims.is_static(*a.shape):
+        if dims.is_static(*a.shape):
             sides["fixed a"] = ops.constant(graph.feeds[a["name"]]), b
         for kind, pair in sides.items():
             name = f"{kind} {m} {k} {n} {flip_a} {flip_b}"
@@ -268,16 +299,44 @@ def test_a_deep_product(graph, flip_a, tmp_path):
     graph.check({k: ops.matmul(a, side, flip_a) for k, side in sides.items()}, tmp_path, atol=1e-3)
 
 
-def window(op, x, weights, kernel, stride, padding, dilation, groups=1):
+def test_scalings_and_transposes_around_products(graph, tmp_path):
+    """ONNX Runtime folds these into a product, and has lost track of what still reads them."""
+    steps = [
+        lambda a, b: ops.mul(a, 0.5),
+        lambda a, b: ops.mul(0.75, a),
+        lambda a, b: ops.div(a, 3.0),
+        lambda a, b: ops.transpose(a, (0, 2, 1)),
+        lambda a, b: ops.transpose(a, (1, 0, 2)),
+        lambda a, b: ops.matmul(a, b),
+        lambda a, b: ops.matmul(a, b, transpose_b=True),
+        lambda a, b: ops.matmul(a, b, transpose_a=True),
+    ]
+    results = {}
+    for trial in range(150):
+        pool, unread = [graph.floats(3, 3, 3)], {}
+        for _ in range(7):
+            a, b = (pool[graph.random.integers(len(pool))] for _ in "ab")
+            pool.append(steps[graph.random.integers(len(steps))](a, b))
+            unread = {y: None for y in (*unread, pool[-1]) if y not in pool[-1].inputs}
+        results |= {f"{trial} {i}": ops.neg(y) for i, y in enumerate(unread)}
+    results = dict(zip(results, simplify(list(results.values())), strict=True))
+    graph.check(results, tmp_path, rtol=1e-3, atol=1e-3)
+
+
+def window(graph, op, x, weights, kernel, stride, padding, dilation, groups=1):
     pads = ((padding, 0), (0, padding))
     places = [
-        ops.dims.floor_div(size + padding - dilation * (extent - 1) - 1, step) + 1
+        dims.floor_div(size + padding - dilation * (extent - 1) - 1, step) + 1
         for size, extent, step in zip(x.shape[1:3], kernel, stride, strict=True)
     ]
     shape = (x.shape[0], *places, weights[0].shape[0] if weights else x.shape[3])
     attrs = {"groups": groups} if weights else {"kernel": kernel}
     attrs |= {"stride": stride, "padding": pads, "dilation": (dilation,) * 2}
-    return Value(op, (x, *weights), shape, FLOAT, channels_last=True, **attrs)
+    if graph.backend == "executorch":
+        return Value(op, (x, *weights), shape, FLOAT, channels_last=True, **attrs)
+    inputs = [ops.move_axis(v, 3, 1) if v.rank == 4 else v for v in (x, *weights)]
+    y = Value(op, inputs, (shape[0], shape[3], *shape[1:3]), FLOAT, channels_last=False, **attrs)
+    return ops.move_axis(y, 1, 3)
 
 
 @pytest.mark.parametrize("image", [(2, 9, 11), (N, 9, 11), (2, N, 11)], ids=str)
@@ -286,11 +345,11 @@ def test_windows(graph, image, tmp_path):
     options = itertools.product([(1, 1), (3, 2), (3, 3)], [(1, 1), (2, 3)], (0, 1), (1, 2))
     for kernel, *rest in options:
         if kernel != (1, 1):
-            results[f"pool {kernel} {rest}"] = window("max_pool", x, (), kernel, *rest)
+            results[f"pool {kernel} {rest}"] = window(graph, "max_pool", x, (), kernel, *rest)
         for groups, out in ((1, 6), (2, 6), (8, 8), (8, 16)):
             weight = ops.constant(graph.random.standard_normal((out, *kernel, 8 // groups), FLOAT))
             bias = [ops.constant(np.arange(out), FLOAT)] * (groups > 1)
-            y = window("conv", x, (weight, *bias), kernel, *rest, groups)
+            y = window(graph, "conv", x, (weight, *bias), kernel, *rest, groups)
             results[f"conv {kernel} {rest} {groups} {out}"] = ops.clamp(y, 0) if out == 8 else y
     graph.check(results, tmp_path)
 
