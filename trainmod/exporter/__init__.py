@@ -15,8 +15,8 @@ from trainmod import backends
 from trainmod.errors import BackendUnavailableError, ExportError
 from trainmod.formats import atomic
 
-# The tracer uses private parts of torch, and the .pte writer targets one release's kernels.
-_TESTED = {"torch": "2.13.0", "executorch": "1.4.1"}
+# The tracer uses private parts of torch.
+_TESTED = {"torch": "2.13.0"}
 _SUFFIXES = {".pte": "executorch", ".onnx": "onnxruntime"}
 
 
@@ -52,13 +52,16 @@ def export(
         backend = _SUFFIXES.get(path.suffix.lower(), "onnxruntime-training")
     backends.check_name(backend)
     _require("torch", "export")
-    _require(*(("executorch", "executorch") if backend == "executorch" else ("onnx", backend)))
+    if backend != "executorch":
+        _require("onnx", backend)
     if verify and (problem := backends.problem(backend)) is not None:
         raise BackendUnavailableError(
             f"verify=True runs the written file, but the {backend} backend cannot run here: "
             f"{problem} Or pass verify=False."
         )
-    from trainmod.exporter import pipeline
+    if backend == "onnxruntime-training":
+        atomic.warn_of_file_name(path, stacklevel=2)
+    from trainmod.exporter import pipeline, process
 
     options = {
         "example_inputs": example_inputs,
@@ -67,7 +70,8 @@ def export(
         "inference_outputs": inference_outputs,
         "dynamic_shapes": dynamic_shapes,
     }
-    pipeline.run(model, path, backend, options, verify)
+    with process.one_export_at_a_time():
+        pipeline.run(model, path, backend, options, verify)
     return path
 
 
@@ -77,8 +81,8 @@ def _require(package: str, extra: str) -> None:
         version = str(getattr(module, "__version__", None) or importlib.metadata.version(package))
     except ImportError as error:
         raise BackendUnavailableError(
-            f"exporting needs {package}, which cannot be imported ({error}). Install trainmod "
-            f"with its extra: trainmod[{extra}]."
+            f"exporting needs {package}, which cannot be imported ({error}). Run "
+            f'`pip install ".[{extra}]"` in a clone of trainmod.'
         ) from error
     tested = _TESTED.get(package, version)
     if version.split(".")[:2] != tested.split(".")[:2]:

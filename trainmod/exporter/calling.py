@@ -50,6 +50,19 @@ def _refill(x: Any, tensors: Iterator[Tensor]) -> Any:
     return parts if isinstance(x, Mapping) else type(x)(parts.values())
 
 
+@dataclasses.dataclass
+class Findings:
+    """What tracing a method has shown, which later traces of it must know."""
+
+    # The buffers that it gives other memory, and those of them that it replaces as objects.
+    moved: set[str] = dataclasses.field(default_factory=set)
+    rebound: set[str] = dataclasses.field(default_factory=set)
+    # Whether it passes weights to code that no mode intercepts.
+    escapes: bool = False
+    # By their subjects, so that each is given once.
+    warnings: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 class Call:
     """One method: a model, how its arguments are laid out, and what is captured from it."""
 
@@ -57,12 +70,15 @@ class Call:
         self, model: nn.Module, example_inputs: Any, capture: Sequence[str], dynamic_shapes: Any
     ) -> None:
         self.model = model
+        # All of the artifact's methods, whose weights and state this one's code may reach.
+        self.methods: Sequence[Call] = ()
+        self.findings = Findings()
         self._by_keyword = isinstance(example_inputs, Mapping)
-        self._arguments = _name_arguments(model, example_inputs)
+        self.arguments = _name_arguments(model, example_inputs)
         specs = self._specs(dynamic_shapes)
         found = [
             leaf
-            for name, argument in self._arguments.items()
+            for name, argument in self.arguments.items()
             for leaf in _tensors(argument, name, specs.get(name))
         ]
         self.examples = {name: torch.as_tensor(x).detach().cpu() for name, x, _ in found}
@@ -75,9 +91,9 @@ class Call:
         self.captured = {name: _submodule(model, name) for name in capture}
 
     def _specs(self, dynamic_shapes: Any) -> dict[str, Any]:
-        names = list(self._arguments)
+        names = list(self.arguments)
         if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
-            args, kwargs = self._split(self._arguments)
+            args, kwargs = self._split(self.arguments)
             dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, args, kwargs)
         if dynamic_shapes is None:
             return {}
@@ -104,7 +120,7 @@ class Call:
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[list[tuple[str, Tensor]], dict[str, Tensor]]:
         """The model's outputs under their default names, and the captured ones."""
-        args, kwargs = self._split(_refill(self._arguments, iter(inputs)))
+        args, kwargs = self._split(_refill(self.arguments, iter(inputs)))
         captured: dict[str, Tensor] = {}
         with contextlib.ExitStack() as hooks:
             for name, submodule in self.captured.items():

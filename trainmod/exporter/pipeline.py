@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from trainmod.formats import atomic
 
 def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verified: bool) -> None:
     requests = {name: _request(**own) for name, own in _by_method(model, options).items()}
+    for request in requests.values():
+        request.call.methods = [other.call for other in requests.values()]
     is_executorch = backend == "executorch"
     with atomic.staged(path) as temporary:
         try:
@@ -30,6 +33,9 @@ def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verifi
         del program
         if verified:
             verify(temporary, backend, {name: r.call for name, r in requests.items()}, manifest)
+    found = {text for r in requests.values() for text in r.call.findings.warnings.values()}
+    for text in sorted(found):
+        warnings.warn(text, stacklevel=3)
 
 
 def _write(program: Program, path: Path, backend: str) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trainmod.errors import ExportError
 from trainmod.exporter.capture.aliases import Cell
@@ -14,6 +14,7 @@ from trainmod.exporter.capture.location import Location
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.value import Value
+from trainmod.exporter.snapshot import untraced
 from trainmod.exporter.tensors import to_array
 
 
@@ -21,8 +22,11 @@ class Bindings:
     def __init__(self, symbols: Symbols, location: Callable[[], Location]) -> None:
         self._symbols = symbols
         self._location = location
-        # By id, with the tensor, so that the id is not reused.
-        self._cells: dict[int, tuple[Tensor, Cell]] = {}
+        # By id, with the tensor, so that the id is not reused. The weak reference makes
+        # `swap_tensors`, which no mode sees, fail.
+        self._cells: dict[int, tuple[Tensor, Cell, weakref.ref[Tensor]]] = {}
+        # The fake tensor that takes a real one's place, or the real one if it is a constant.
+        self.stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._outside: set[Cell] = set()
 
     def bind(self, tensor: Tensor, value: Value) -> Cell:
@@ -33,15 +37,23 @@ class Bindings:
         return cell
 
     def alias(self, tensor: Tensor, cell: Cell) -> None:
-        self._cells[id(tensor)] = (tensor, cell)
+        self._cells[id(tensor)] = (tensor, cell, weakref.ref(tensor))
 
     def cell(self, tensor: Tensor) -> Cell:
+        tensor = self.stand_in(tensor)
         if id(tensor) not in self._cells:
             if isinstance(tensor, FakeTensor):
                 raise ExportError(f"a tensor {self._location()} was made outside the traced call.")
-            with _disable_current_modes():
-                self._outside.add(self.bind(tensor, ops.constant(to_array(tensor).copy())))
+            self.alias(tensor, self.constant(tensor))
         return self._cells[id(tensor)][1]
+
+    def constant(self, real: Tensor) -> Cell:
+        """A cell with the present contents of `real`, which the call may not write to."""
+        with untraced():
+            cell = Cell(ops.constant(to_array(real).copy()))
+            cell.strides = tuple(real.stride())
+        self._outside.add(cell)
+        return cell
 
     def store(self, tensor: Tensor, value: Value) -> None:
         cell = self.cell(tensor)

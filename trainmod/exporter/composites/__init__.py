@@ -70,9 +70,7 @@ def substituted() -> Iterator[None]:
     if (fallback := getattr(torch.ops.transformers, "grouped_mm_fallback", None)) is not None:
         substitutes[fallback.default] = formulas.grouped_mm
     saved = {op: dict(op.py_kernels) for op in substitutes | _SPECIAL_CASES}
-    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
         for op, substitute in substitutes.items():
             op.py_kernels.update(dict.fromkeys(_KEYS, substitute))
             op._dispatch_cache.clear()
@@ -82,7 +80,6 @@ def substituted() -> Iterator[None]:
         with modules.patched():
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
         for op, kernels in saved.items():
             op.py_kernels.clear()
             op.py_kernels.update(kernels)

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributions import Distribution
 from torch.nn.modules import batchnorm, linear_cross_entropy, transformer
+
+from trainmod.exporter.process import replaced_here
 
 
 def _batch_norm(original: Callable[..., Tensor], layer: Any, input: Tensor) -> Tensor:
     """With `momentum=None`, the statistics are a plain average over all batches so far."""
     averages = layer.momentum is None and layer.training and layer.track_running_stats
-    if not averages or not isinstance(input, FakeTensor):
+    if not averages:
         return original(layer, input)
     layer._check_input_dim(input)
     running = layer.running_mean, layer.running_var
@@ -44,28 +45,19 @@ def _unchunked(
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextlib.contextmanager
 def patched() -> Iterator[None]:
     forward, detect = batchnorm._BatchNorm.forward, transformer._detect_is_causal_mask
     chunked = "_linear_cross_entropy_batch_chunked"
     with (
-        _replaced(batchnorm._BatchNorm, "forward", lambda m, input: _batch_norm(forward, m, input)),
-        _replaced(transformer, "_detect_is_causal_mask", functools.partial(_is_causal, detect)),
-        _replaced(linear_cross_entropy, chunked, lambda *args: [_unchunked(*args)]),
-        _replaced(
+        replaced_here(batchnorm._BatchNorm, "forward", functools.partial(_batch_norm, forward)),
+        replaced_here(transformer, "_detect_is_causal_mask", functools.partial(_is_causal, detect)),
+        replaced_here(linear_cross_entropy, chunked, lambda *args: [_unchunked(*args)]),
+        replaced_here(
             linear_cross_entropy,
             f"{chunked}_no_reduction",
             lambda *args: _unchunked(*args[:5], "none", args[5]),
         ),
-        _replaced(Distribution, "_validate_args", False),
+        replaced_here(Distribution, "_validate_args", False),
+        replaced_here(torch.backends.mha, "_is_fastpath_enabled", False),
     ):
         yield
