@@ -85,11 +85,15 @@ def each_path(request, monkeypatch):
         lambda w: optim.Adam([{"params": {name: w[name]}} for name in w]),
     ],
 )
-def test_an_update(each_path, build):
+@pytest.mark.parametrize("layout", [np.asarray, np.ascontiguousarray])
+def test_an_update(each_path, build, layout):
+    def gradients():
+        return {name: layout(array) for name, array in arrays().items()}
+
     def prepare():
-        weights = arrays()
+        weights = gradients()
         optimizer = build(weights)
-        return lambda: optimizer.step(arrays()), lambda: (weights, optimizer.state_dict())
+        return lambda: optimizer.step(gradients()), lambda: (weights, optimizer.state_dict())
 
     assert_whole_or_not_begun(prepare, event="opcode" if fused.COMPILED else "line")
 

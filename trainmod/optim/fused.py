@@ -69,12 +69,11 @@ class FusedUpdate:
             return
         # The kernel declines, having written nothing, unless every gradient is ready to use. It
         # gets only a plain dict, as a lookup in any other mapping may run Python code.
-        if type(gradients) is dict:
-            update = _kernel.update, self._plan, gradients, updates
-            if commit([*self._copy_in, update, *self._copy_out, count]):
-                return
-        update = _kernel.update, self._plan, self._converted(gradients), updates
-        if not commit([*self._copy_in, update, *self._copy_out, count]):
+        direct = type(gradients) is dict and not self._copy_in
+        if direct and _kernel.update(self._plan, gradients, updates, count):
+            return
+        update = _kernel.update, self._plan, self._converted(gradients), updates, count
+        if not commit([*self._copy_in, update, *self._copy_out]):
             raise InputError("the gradients cannot be read as float32. Pass NumPy arrays.")
 
     def _numpy_calls(self, gradients: Mapping[str, Floats], updates: list[Update]) -> list[Call]:

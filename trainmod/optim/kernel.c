@@ -158,9 +158,20 @@ static int acquire_gradient(PyObject *gradients, const Tensor *tensor, Py_buffer
     return fits;
 }
 
+/* Makes a call that is given as a tuple of the function and its arguments. */
+static void make_call(PyObject *call) {
+    PyObject *function = PyTuple_GetItem(call, 0);
+    PyObject *arguments = function ? PyTuple_GetSlice(call, 1, PY_SSIZE_T_MAX) : NULL;
+    if (!arguments) return;
+    Py_XDECREF(PyObject_CallObject(function, arguments));
+    Py_DECREF(arguments);
+}
+
+/* update(plan, gradients, coefficients, count). The call `count` follows the update from here, so
+ * that no signal's handler can run between the two. */
 static PyObject *update(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    if (given != 3 || !PyList_Check(args[2]))
-        return PyErr_Format(PyExc_TypeError, "expected a plan, gradients and a list of coefficients");
+    if (given != 4 || !PyList_Check(args[2]) || !PyTuple_Check(args[3]))
+        return PyErr_Format(PyExc_TypeError, "expected a plan, gradients, coefficients and a call");
     const Plan *plan = PyCapsule_GetPointer(args[0], PLAN);
     if (!plan) return NULL;
     Step step = {plan, PyMem_Calloc(plan->count, sizeof(Py_buffer)),
@@ -180,6 +191,7 @@ static PyObject *update(PyObject *module, PyObject *const *args, Py_ssize_t give
         pool_run(run_task, &step, plan->tasks, plan->threads);
         Py_END_ALLOW_THREADS
     }
+    if (ready) make_call(args[3]);
     while (held) PyBuffer_Release(&step.gradients[--held]);
     PyMem_Free(step.gradients);
     PyMem_Free(step.coefficients);
