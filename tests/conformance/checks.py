@@ -1,5 +1,6 @@
 """Comparisons and small loops that the tests share."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -104,12 +105,13 @@ def replay(case, module, optimizer_name):
 def run_stock(path, inputs):
     """Run an inference model, given its inputs by name, with its runtime's own interface."""
     if path.suffix == ".pte":
-        import torch
         from executorch.runtime import Runtime
 
-        program = Runtime.get().load_program(path)
-        tensors = [torch.from_numpy(array) for array in inputs.values()]
-        return [out.numpy().copy() for out in program.load_method("forward").execute(tensors)]
+        tensors = list(inputs.values())
+        if importlib.util.find_spec("torch"):
+            tensors = [*map(importlib.import_module("torch").from_numpy, tensors)]
+        method = Runtime.get().load_program(path).load_method("forward")
+        return [np.asarray(output).copy() for output in method.execute(tensors)]
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -20,7 +20,7 @@ from tests.executorch.support import (
     stock,
     upstream_losses,
 )
-from tests.support import ROOT
+from tests.support import ROOT, sealed
 from trainmod.backends.executorch import runtime
 from trainmod.exporter import executorch
 from trainmod.formats import checksum
@@ -141,7 +141,7 @@ def test_a_missing_damaged_or_wrong_ptd_is_refused(path, split, tmp_path):
         (b"", "empty"),
         (data[:-100], "truncated"),
         (bytes(body) + data[len(body) :], "checksum"),
-        (checksum.sealed(body), "another program's weights"),
+        (sealed(body), "another program's weights"),
         (path, "not a .ptd"),
         (tmp_path, "folder"),
     ]:
@@ -158,8 +158,8 @@ def test_a_newer_version_is_refused(path):
     def inflate(pte):
         pte.named[ours.MANIFEST] = bytes(17 << 20)
 
-    assert_refused(lambda: trainmod.load(checksum.sealed(edited(data, bump))), "newer")
-    assert_refused(lambda: trainmod.load(checksum.sealed(edited(data, inflate))), "limit")
+    assert_refused(lambda: trainmod.load(sealed(edited(data, bump))), "newer")
+    assert_refused(lambda: trainmod.load(sealed(edited(data, inflate))), "limit")
     newer = data[:4] + b"ET13" + data[8 : -checksum.SEAL_SIZE]
     assert_refused(lambda: trainmod.load(newer), "newer")
 

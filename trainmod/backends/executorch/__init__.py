@@ -12,7 +12,7 @@ from trainmod.backends.executorch.native import NativeModule
 from trainmod.errors import ArtifactError
 from trainmod.formats import checksum, manifest
 from trainmod.formats.artifact_files import note_read
-from trainmod.formats.pte import container, external, ours
+from trainmod.formats.pte import container, external, ours, weight_names
 from trainmod.module import TrainingModule
 
 if TYPE_CHECKING:
@@ -41,17 +41,22 @@ def load(source: Path | bytes, options: Options) -> TrainingModule:
     if ours.MANIFEST in named:
         manifest.check_size(len(named[ours.MANIFEST]), name)
         described = manifest.decode(bytes(named[ours.MANIFEST]), name)
-        if ours.DATA_SEAL in named:
-            data = _with_weights(container.read(data, name), source, options.data)
-        elif options.data is not None:
+        if ours.DATA_SEAL not in named and options.data is not None:
             raise _needs_no_data(name)
+        if ours.DATA_SEAL in named or weight_names.any_numbered(named):
+            pte = container.read(data, name)
+            if ours.DATA_SEAL in named:
+                _add_weights(pte, source, options.data)
+            weight_names.name_by_contents(pte)  # older files have them numbered
+            data = b"".join(container.pieces(pte))
         return NativeModule(data, name, described, options.threads, options.seed)
 
     pte = container.read(data, name)
     # Only the runtime can tell whether a delegate needs the .ptd, so it gets any that there is.
     delegated = any(plan["delegates"] for plan in pte.plans) and not sealed
     if external.wants_data(pte) or (delegated and (options.data is not None or _beside(source))):
-        data = _with_weights(pte, source, options.data)
+        _add_weights(pte, source, options.data)
+        data = b"".join(container.pieces(pte))
     elif options.data is not None:
         raise _needs_no_data(name)
     return ForeignModule(data, name, options.threads)
@@ -86,8 +91,8 @@ def _beside(source: Path | bytes) -> Path | None:
     return None
 
 
-def _with_weights(pte: container.Pte, source: Path | bytes, given: Path | bytes | None) -> bytes:
-    """Fill `pte` from its `.ptd`, which the runtime's loader cannot take, and give it as bytes."""
+def _add_weights(pte: container.Pte, source: Path | bytes, given: Path | bytes | None) -> None:
+    """Fill `pte` from its `.ptd`, which the runtime's loader cannot take."""
     file = _beside(source) if given is None else given
     if file is None:
         where = (
@@ -107,4 +112,3 @@ def _with_weights(pte: container.Pte, source: Path | bytes, given: Path | bytes 
         )
     external.move_in(pte, weights, name)
     pte.named[ours.SAVED] = bytes([ours.VERSION])
-    return b"".join(container.pieces(pte))

@@ -17,7 +17,7 @@ from trainmod.errors import ArtifactError
 from trainmod.formats.flatbuffer import Table
 from trainmod.formats.manifest import MethodManifest
 from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.formats.pte import container, ours, schema, tables
+from trainmod.formats.pte import aliases, container, ours, schema, tables
 from trainmod.module import TrainingModule
 
 
@@ -33,17 +33,18 @@ class _Step:
         second = first + len(manifest.parameters)
         entries = [entry for _, entry in tables.entries_of(plan, "outputs")]
         buffers = tables.buffers_of(plan, len(manifest.parameters))
-        flat = self._native.get_outputs(clone_outputs=False)
+
+        def live(name: str) -> Array:
+            return program.view(self._native.get_attribute(name))
 
         # FQN -> the live array, and its index among the plan's values.
         self.state: dict[str, tuple[Array, int]] = {
-            fqn: (program.view(flat[index]), plan["outputs"][index])
+            fqn: (live(aliases.of_output(index)), plan["outputs"][index])
             for index, fqn in enumerate(manifest.parameters, second)
         }
         indices = {id(value["val"][1]): index for index, value in enumerate(plan["values"])}
         for fqn in manifest.buffers:
-            array = program.view(self._native.get_attribute(fqn))
-            self.state[fqn] = array, indices[id(buffers[fqn])]
+            self.state[fqn] = live(fqn), indices[id(buffers[fqn])]
         # A gradient may be a view, a constant, or another gradient. Those are copied out.
         places = [schema.place_of(entry) for entry in entries]
         self._copied: list[tuple[int, Array]] = []
@@ -57,7 +58,7 @@ class _Step:
                 self._copied.append((index, aligned_zeros(entries[index]["sizes"], np.float32)))
                 self.joint.append(self._copied[-1][1])
             else:
-                self.joint.append(program.view(flat[index]))
+                self.joint.append(live(aliases.of_output(index)))
         self.joint += [self.state[fqn][0] for fqn in manifest.parameters]
 
     def run(self, inputs: list[Array]) -> list[Array]:
@@ -100,7 +101,9 @@ class ForeignModule(TrainingModule):
 
     def __init__(self, data: bytes, name: str, threads: int | None) -> None:
         pte = container.read(data, name)
+        aliases.remove(pte)  # a trial is given the bytes that are made below
         manifest = tables.describe(pte, name)
+        data = b"".join(container.pieces(aliases.added(pte, manifest.methods)))
         runtime.bindings()  # a runtime that does not import is no fault of the file's
         self._data, self._name = data, name
         self._trial = Trial(
@@ -139,6 +142,7 @@ class ForeignModule(TrainingModule):
 
     def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
         pte = container.read(self._data, self._name)
+        aliases.remove(pte)
         plans = {plan["name"]: plan for plan in reversed(pte.plans)}
         live = {
             id(plans[key]["values"][index]["val"][1]): array

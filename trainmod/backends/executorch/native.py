@@ -1,4 +1,4 @@
-"""A `.pte` of ours, whose methods share their weights and read their inputs in place."""
+"""A `.pte` of ours, whose methods share their weights."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class Plan:
         self.native: Any = None
         self._program, self._name, self._count, self._keep = program, name, outputs, keep
         self._generation = -1
+        # Bindings that take arrays copy in, at each run, those that they were last given.
+        self._in_place = not runtime.takes_arrays()
         # The runtime's own inputs and outputs at their last sizes, or None before a first run.
         self._slots: list[tuple[int, tuple[int, ...], Array]] | None = None
         self._results: list[Array] = []
@@ -53,17 +55,25 @@ class Plan:
     def attribute(self, name: str) -> Array:
         return self._program.view(self.native.get_attribute(name))
 
+    def outputs(self, start: int, stop: int) -> list[Array]:
+        """These outputs of the last run, in place."""
+        return [*map(self._program.view, self.native.get_outputs(clone_outputs=False)[start:stop])]
+
     def run(self, inputs: Sequence[Array], method: str) -> list[Array]:
         with Pool.lock:
             try:
                 if self._generation != Pool.generation or self._slots is None:
                     return self._run_at_new_sizes(inputs)
                 # Each call into the runtime costs as much as a small model, so make only the one.
+                in_place = self._in_place
                 for position, shape, slot in self._slots:
                     array = inputs[position]
                     if array.shape != shape:
                         return self._run_at_new_sizes(inputs)
-                    slot[...] = array
+                    if in_place:
+                        slot[...] = array
+                if not in_place:
+                    self.native.set_inputs(inputs)
                 self.native.execute()
             except RuntimeError as error:
                 raise runtime.failure(error, method) from None
@@ -74,8 +84,7 @@ class Plan:
         self._slots = None
         self.native.set_inputs([runtime.as_tensor(np.array(array)) for array in inputs])
         self.native.execute()
-        results = self.native.get_outputs(clone_outputs=False)[: self._count]
-        self._results = [*map(self._program.view, results)]
+        self._results = self.outputs(0, self._count)
         slots = [self.attribute(ours.input_name(name)) for name in self.inputs]
         self._slots = [(position, slot.shape, slot) for position, slot in enumerate(slots)]
         return [*map(_copy, self._results)]
@@ -92,23 +101,25 @@ class NativeModule(TrainingModule):
         self._steps: dict[str, Plan] = {}
         self._inference: dict[tuple[str, tuple[str, ...]], Plan] = {}
         self._cut: dict[tuple[str, tuple[str, ...]], tuple[Plan, list[str]]] = {}
+        self._never_stepped = set(manifest.methods)
         state: dict[str, Array] = {}
         joint = {}
         for key, method in manifest.methods.items():
             inputs, first = [port.name for port in method.inputs], len(method.outputs)
             step = self._steps[key] = Plan(program, key, inputs, first, state)
             step.load()
-            flat = step.native.get_outputs(clone_outputs=False)
-            arrays = [program.view(tensor) for tensor in flat[first:]]
-            count = len(method.parameters)
-            if len(arrays) != 2 * count:
+            if step.native.method_meta().num_outputs() != first + 2 * len(method.parameters):
                 raise ArtifactError(
                     f"the tables of method {key!r} in {name} disagree with its outputs. Export "
                     "the model again."
                 )
-            weights = map(state.setdefault, method.parameters, arrays[count:])
-            joint[key] = [*[None] * first, *arrays[:count], *weights]
-            state.update({fqn: step.attribute(fqn) for fqn in method.buffers if fqn not in state})
+            for fqn in (*method.parameters, *method.buffers):
+                if fqn not in state:
+                    state[fqn] = step.attribute(fqn)
+            weights = [state[fqn] for fqn in method.parameters]
+            # The runtime gives a method's gradients, which have no names, only once it has run.
+            no_gradients = [np.broadcast_to(np.float32(0), weight.shape) for weight in weights]
+            joint[key] = [*[None] * first, *no_gradients, *weights]
             names = tuple(port.name for port in method.eval_outputs)
             self._inference[key, names] = Plan(
                 program, ours.eval_name(key), inputs, len(names), state
@@ -122,7 +133,13 @@ class NativeModule(TrainingModule):
         super().__init__(manifest, joint, buffers, seed=seed)
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
-        return self._steps[method].run(inputs, method)
+        results = self._steps[method].run(inputs, method)
+        if method in self._never_stepped:
+            gradients = self._methods[method].gradients
+            arrays = self._steps[method].outputs(len(results), len(results) + len(gradients))
+            gradients.update(zip(list(gradients), arrays, strict=True))
+            self._never_stepped.remove(method)
+        return results
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]

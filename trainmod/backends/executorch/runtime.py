@@ -157,8 +157,8 @@ def failure(error: RuntimeError, method: str) -> Exception:
             "sizes do not fit each other. Check the labels, token ids and shapes."
         )
     return StateError(
-        f"ExecuTorch could not run method {method!r}, because of {_cause(error)}. Export the "
-        f"model again with trainmod.export.{versions.remark()}"
+        f"ExecuTorch could not run method {method!r}, because of {_cause(error)}. The file may be "
+        f"damaged: copy it again, or export the model with trainmod.export.{versions.remark()}"
     )
 
 
@@ -202,9 +202,14 @@ def as_array(value: Any) -> Array:
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
+def takes_arrays() -> bool:
+    """Whether the bindings take NumPy's arrays, as they do from 1.6, or only torch's tensors."""
+    return hasattr(bindings(), "ExecuTorchResult")
+
+
 def as_tensor(array: Array) -> Any:
     """An input in the form that the bindings take."""
-    if hasattr(bindings(), "ExecuTorchResult"):
+    if takes_arrays():
         return array
     tensor = importlib.import_module("torch").from_numpy(array)
     # The runtime aborts on NumPy's strides for an empty array.

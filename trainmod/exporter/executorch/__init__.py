@@ -15,7 +15,7 @@ from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir.program import Method, Program
 from trainmod.exporter.ir.value import Value, rewrite
 from trainmod.formats import checksum, manifest
-from trainmod.formats.pte import container, external, ours, tables
+from trainmod.formats.pte import container, external, ours, tables, weight_names
 
 # Past this many bytes, the frozen weights go to a .ptd.
 EXTERNAL_ABOVE = 2 * 10**9
@@ -48,6 +48,7 @@ def write(program: Program, path: Path) -> None:
         serves[name] = evaluation.serves
 
     _check_memory(pte)
+    weight_names.name_by_contents(pte)
     pte.named[ours.SERVES] = json.dumps(serves, separators=(",", ":")).encode()
     pte.named[ours.MANIFEST] = manifest.encode(program.manifest)
     for name, described in program.manifest.methods.items():

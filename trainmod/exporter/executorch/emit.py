@@ -17,7 +17,7 @@ from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.value import Value
 from trainmod.extents import Extent
 from trainmod.formats.flatbuffer import Table
-from trainmod.formats.pte import ours, schema
+from trainmod.formats.pte import ours, schema, weight_names
 from trainmod.formats.pte.container import Pte
 
 _PRIMITIVES = {"+": "add", "*": "mul", "//": "floordiv", "%": "mod"}
@@ -58,7 +58,7 @@ class Store:
 
     def key(self, array: Array) -> str:
         block = self._block(array)
-        key = self._keys.setdefault(id(block), f"weight_{len(self._keys)}")
+        key = self._keys.setdefault(id(block), weight_names.numbered(len(self._keys)))
         self.pte.named[key] = block
         return key
 

@@ -1,4 +1,4 @@
-"""The fields of ExecuTorch 1.4's program and flat-tensor formats, and their enumerations."""
+"""The fields of ExecuTorch's program and flat-tensor formats, and their enumerations."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ PROGRAM = Schema(
         "Chain": "inputs:[int] outputs:[int] instructions:[Instruction] stacktrace:[FrameList]",
         "Instruction": "instr_args:Call",
         "KernelCall": "index:int args:[int]",
+        "DelegateCall": "index:int args:[int] scratch:[Scratch]",
+        "Scratch": "allocation:Allocation size:ulong",
         "MoveCall": "move_from:int move_to:int",
         "JumpFalseCall": "cond_value_index:int destination_instruction:int",
         "FreeCall": "value_index:int",
@@ -56,7 +58,7 @@ PROGRAM = Schema(
     {
         "Value": """Null Int Bool Double Tensor String IntList DoubleList BoolList TensorList
             OptionalTensorList:TensorList""",
-        "Call": "KernelCall DelegateCall:KernelCall MoveCall JumpFalseCall FreeCall",
+        "Call": "KernelCall DelegateCall MoveCall JumpFalseCall FreeCall",
     },
 )
 
