@@ -31,11 +31,6 @@ def seal(crc: int, size: int) -> bytes:
     return _PREFIX + b"%08x:%016x" % (crc, size)
 
 
-def sealed(data: Buffer) -> bytes:
-    """`data`, followed by its seal."""
-    return b"".join((data, seal(zlib.crc32(data), memoryview(data).nbytes)))
-
-
 def write_sealed(path: str | os.PathLike[str], pieces: Iterable[Buffer]) -> bytes:
     """Write `pieces` without joining them, then their seal, which is returned. It is not atomic."""
     crc = 0
