@@ -132,6 +132,11 @@ def flat_parameters(m):
     return flat
 
 
+def slope_at_points(m, h):
+    points = (m.kept.mean(), m.kept.requires_grad_())[1]
+    return h + torch.autograd.grad(m.b(points).sin().sum(), points, create_graph=True)[0]
+
+
 REACHED = {
     "helper": (lambda m: Variable(m.b.weight), lambda m, h: h @ m.kept.value),
     "bound method": (lambda m: Variable(m.b.weight).apply, calls_kept),
@@ -159,10 +164,7 @@ REACHED = {
     "detached": (lambda m: m.b.weight.detach(), times_kept),
     "data": (lambda m: m.b.weight.data.t(), times_kept),
     "state dict": (lambda m: m.state_dict(), lambda m, h: h @ m.kept["b.weight"]),
-    "through NumPy": (
-        lambda m: m.b.weight.detach().numpy(),
-        lambda m, h: h @ torch.from_numpy(m.kept),
-    ),
+    "points of a physics loss": (lambda m: torch.randn(5, 4), slope_at_points),
     "alias as a buffer": (lambda m: m.register_buffer("t", m.b.bias.data), lambda m, h: h * m.t),
     "of a transposed weight": (transposed_weight, lambda m, h: h * m.kept[1]),
     "disjoint in one storage": (flat_parameters, same),
@@ -412,6 +414,15 @@ def test_an_unregistered_parameter_is_a_constant_and_is_warned_of(tmp_path):
         assert_trains_as_eager(cases, tmp_path)
     cases = {"x": (lambda m: [nn.Linear(4, 4)], lambda m, h: h + m.kept[0](h).detach())}
     with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_trains_as_eager(cases, tmp_path)
+
+
+def test_a_stored_array_and_a_hook_added_at_each_call_are_warned_of(tmp_path):
+    cases = {"x": (lambda m: m.b.bias.detach().numpy(), lambda m, h: h * torch.from_numpy(m.kept))}
+    with pytest.warns(UserWarning, match="array `cases.x.kept` shares memory with 'cases.x.b.bias"):
+        assert_trains_as_eager(cases, tmp_path)
+    cases = {"x": does(lambda m, h: m.a.bias.register_hook(torch.relu))}
+    with pytest.warns(UserWarning, match="adds a hook to 'cases.x.a.bias'"):
         assert_trains_as_eager(cases, tmp_path)
 
 

@@ -59,8 +59,7 @@ class Findings:
     rebound: set[str] = dataclasses.field(default_factory=set)
     # Whether it passes weights to code that no mode intercepts.
     escapes: bool = False
-    # By their subjects, so that each is given once.
-    warnings: dict[str, str] = dataclasses.field(default_factory=dict)
+    warnings: set[str] = dataclasses.field(default_factory=set)
 
 
 class Call:

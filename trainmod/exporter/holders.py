@@ -295,10 +295,10 @@ class TensorFields(Holder):
 
     def read(self) -> dict[Any, Any]:
         x = self.target
-        return {"requires_grad": x.requires_grad, "grad": x.grad if x.is_leaf else None}
+        return {"requires_grad": x.requires_grad, "grad": x.grad if _is_leaf(x) else None}
 
     def write(self, key: Any, value: Any) -> None:
-        if self.target.is_leaf:
+        if _is_leaf(self.target):
             setattr(self.target, key, value)
 
     def restore(self) -> None:
@@ -306,6 +306,13 @@ class TensorFields(Holder):
         if x.layout == torch.strided and not x.is_nested and _place(x) != _place(data):
             x.data = data
         super().restore()
+
+
+def _is_leaf(x: torch.Tensor) -> bool:
+    try:
+        return x.is_leaf
+    except RuntimeError:  # one of several views, such as `chunk` gives, of a tensor since written
+        return False
 
 
 def _place(x: torch.Tensor) -> tuple[Any, ...]:
@@ -325,6 +332,16 @@ class TensorContents(Single):
 
     def write(self, key: Any, value: Any) -> None:
         self.target.data.copy_(value)
+
+
+class ScriptedMode(Holder):
+    """A TorchScript module keeps `training` outside its `__dict__`."""
+
+    def read(self) -> dict[Any, Any]:
+        return {"training": self.target.training}
+
+    def write(self, key: Any, value: Any) -> None:
+        self.target.training = value
 
 
 class Cache(Holder):

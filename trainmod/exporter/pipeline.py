@@ -33,7 +33,7 @@ def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verifi
         del program
         if verified:
             verify(temporary, backend, {name: r.call for name, r in requests.items()}, manifest)
-    found = {text for r in requests.values() for text in r.call.findings.warnings.values()}
+    found = {text for r in requests.values() for text in r.call.findings.warnings}
     for text in sorted(found):
         warnings.warn(text, stacklevel=3)
 

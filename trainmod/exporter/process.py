@@ -6,11 +6,15 @@ import contextlib
 import functools
 import os
 import signal
+import sysconfig
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainmod.exporter.capture.location import is_users
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _export_lock = threading.RLock()
 _held = threading.local()
 
@@ -107,7 +111,7 @@ def quiet() -> Iterator[None]:
 def interrupts_held() -> Iterator[None]:
     """Hold a Ctrl-C back until `deliver_interrupt` or the end, so that no clean-up is cut short.
 
-    A second Ctrl-C is not held, because the model's code may never return.
+    The model's code may never return, so one that lands in it is not held, nor is a second.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -115,9 +119,10 @@ def interrupts_held() -> Iterator[None]:
         return
 
     def hold(number: int, frame: Any) -> None:
-        if getattr(_held, "interrupt", None) is None:
-            _held.interrupt = functools.partial(handler, number, frame)
-        else:
+        is_second = getattr(_held, "interrupt", None) is not None
+        _held.interrupt = functools.partial(handler, number, frame)
+        file = "<" if frame is None else frame.f_code.co_filename
+        if is_second or (is_users(file) and not file.startswith(_LIBRARIES)):
             deliver_interrupt()
 
     try:

@@ -37,6 +37,10 @@ _FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "trainmod"}
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 _CACHE = type(functools.cache(len))
+_DATA = {
+    *(dict, list, set, collections.deque, collections.defaultdict, collections.Counter),
+    *(np.ndarray, Tensor, _CACHE),
+}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -53,12 +57,14 @@ class Reach:
     """A breadth-first walk, so that each object gets its shortest path.
 
     It goes through all data, and through the user's own code to the globals that it names. Of an
-    installed library's code it follows only `forward` and `__call__`, and not out of their file.
+    installed library's code it follows only `forward` and `__call__`, within their file, and to
+    plain data.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.holders: list[Holder] = []
         self.tensors: list[tuple[str, Tensor]] = []
+        self.arrays: list[tuple[str, Any]] = []
         self.iterators: list[tuple[str, Any]] = []
         # With each object, so that its id is not reused.
         self._seen: dict[Any, Any] = {}
@@ -137,6 +143,7 @@ class Reach:
         elif issubclass(kind, Tensor):
             self._visit_tensor(x, path)
         elif issubclass(kind, np.ndarray):
+            self.arrays.append((path, x))
             if x.flags.writeable and not isinstance(x, np.memmap):
                 self.holders.append(holders.ArrayContents(x, path))
             for i, item in enumerate(x.flat if x.dtype == object else ()):
@@ -148,6 +155,8 @@ class Reach:
                 self.holders.append(holders.GeneratorState(x, path))
         elif issubclass(kind, weakref.ref):
             self._add(weakref.ref.__call__(x), f"{path}()")
+        elif issubclass(kind, torch.jit.RecursiveScriptModule):
+            self.holders.append(holders.ScriptedMode(x, path))
         elif kind is _CACHE:
             self.holders.append(holders.Cache(x, path))
         elif hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools"):
@@ -167,8 +176,10 @@ class Reach:
         if _is_framework(kind.__module__) or _is_opaque(kind):
             return
         holder = holders.ClassAttributes(kind, kind.__name__)
-        is_library = _is_installed(kind.__module__)
-        self._hold(holder, {"forward", "__call__"} & holder.saved.keys() if is_library else None)
+        names = list(holder.saved)
+        if _is_installed(kind.__module__):
+            names = [n for n in names if n in ("forward", "__call__") or _is_data(holder.saved[n])]
+        self._hold(holder, names)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         name, code, namespace = function.__name__, function.__code__, function.__globals__
@@ -184,9 +195,9 @@ class Reach:
         variables, attributes = _names(code)
         for variable in variables:
             x = namespace.get(variable)
-            if not _is_installed(module):
+            if not _is_installed(module) or (variable in namespace and _is_data(x)):
                 self._visit_global(namespace, variable, "", attributes)
-            elif type(x) in (types.FunctionType, _CACHE) and x.__module__ == module:
+            elif type(x) is types.FunctionType and x.__module__ == module:
                 self._add(x, variable)
 
     def _visit_global(
@@ -200,6 +211,10 @@ class Reach:
             for attribute in attributes if is_users else ():
                 if attribute in vars(x):
                     self._visit_global(vars(x), attribute, x.__name__, attributes)
+
+
+def _is_data(x: Any) -> bool:
+    return type(x) in _ATOMS or type(x) in _DATA
 
 
 def _is_opaque(kind: type) -> bool:

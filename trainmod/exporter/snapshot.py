@@ -56,6 +56,7 @@ class Snapshot:
                     self._holders.append(TensorContents(x, path))
         # Each with its path. A built-in iterator or a generator cannot be wound back.
         self.tensors = reach.tensors
+        self.arrays = reach.arrays
         self.iterators = reach.iterators
 
     def slots(self) -> Iterator[Slot]:

@@ -58,11 +58,11 @@ def gradients(
     }
 
 
-def check_strays(stand_ins: StandIns) -> dict[str, str]:
+def check_strays(stand_ins: StandIns) -> list[str]:
     """Refuse a gradient that should have reached a weight. Return a warning for any other."""
-    warnings = {}
+    warnings = []
     for stray in stand_ins.strays:
-        if stray.leaf.grad is None:
+        if stray.leaf.grad is None or any(stray.leaf is x for x in stand_ins.differentiated):
             continue
         if stray.source is not None:
             raise ExportError(
@@ -70,7 +70,7 @@ def check_strays(stand_ins: StandIns) -> dict[str, str]:
                 f"{stray.source!r} before the call. It keeps its old value, yet passes a gradient "
                 "to that weight. Compute it inside forward, or store a `.detach().clone()`."
             )
-        warnings[stray.description] = (
+        warnings.append(
             f"{stray.description} requires a gradient, but is not among the model's parameters, so "
             "it is exported as a constant. To train it, register it as an nn.Parameter, or its "
             "module as a submodule (nn.ModuleList for a list); otherwise detach it."

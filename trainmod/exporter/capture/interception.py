@@ -76,6 +76,8 @@ class Interception(TorchFunctionMode):
             return self._set_data(given[0], *args)
         if func in _TO_NUMPY:
             return self._to_numpy(func, args, kwargs)
+        if func is torch.autograd.grad:
+            self._stand_ins.differentiated += args[1]
         if func in _BACKWARD:
             with self:
                 return redispatch_function(func, types, args, kwargs)

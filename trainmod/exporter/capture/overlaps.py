@@ -26,6 +26,12 @@ class Memory:
         near = np.flatnonzero((self._spans[:, 0] < end) & (self._spans[:, 1] > start))
         return [self._names[i] for i in near if _overlap(self._tensors[i], x)]
 
+    def under(self, array: Any) -> list[str]:
+        """The names of those that a NumPy array starts in."""
+        start = array.ctypes.data
+        found = np.flatnonzero((self._spans[:, 0] <= start) & (start < self._spans[:, 1]))
+        return [self._names[i] for i in found]
+
 
 def _span(x: Tensor) -> tuple[int, int]:
     if x.layout != torch.strided or x.is_nested or not x.numel() or not x.data_ptr():

@@ -120,6 +120,7 @@ class Session:
             else:
                 result.updates = changes.updates(leaves)
                 changes.check_ties()
+                call.findings.warnings.update(changes.warnings(self.snapshot.arrays))
         result.draws = self.tracer.draws[draws:]
         return result
 
@@ -164,6 +165,7 @@ class Session:
         self, call: Call, inputs: list[Tensor], values: dict[str, Value], evaluate: bool
     ) -> Trace:
         tracer = self.tracer
+        self._stand_ins.escaped = False
         with self._interception.active():
             outputs, captured = call.run(inputs)
         self._interception.check_none_caught()
@@ -192,16 +194,16 @@ class Session:
                 loss.backward()
             self._interception.check_none_caught()
         self._check_none_escaped(call)
-        call.findings.warnings |= backward.check_strays(stand_ins)
+        call.findings.warnings.update(backward.check_strays(stand_ins))
         return backward.gradients(self.tracer, stand_ins, self._own[call], call.model)
 
     def _check_none_escaped(self, call: Call) -> None:
         if self._stand_ins.escaped:
             call.findings.escapes = True
             raise (ExportError if self._installs else TraceAgain)(
-                "a tensor that requires a gradient goes from a tuple, a stored view or the like "
-                "into code that cannot be intercepted, such as TorchScript or torch.func. Pass it "
-                "as an attribute of its module, or take the view inside forward."
+                "a tensor that requires a gradient is used by code that cannot be traced: it is "
+                "a weight of a TorchScript module, or goes from a tuple or a stored view into "
+                "TorchScript or torch.func. Use a plain module, and pass its own attribute."
             )
 
     def _learn(self, call: Call, changes: Changes) -> None:

@@ -79,6 +79,8 @@ class StandIns:
         self.fakes: dict[str, Tensor] = {}
         self.cells: dict[str, Cell] = {}
         self.strays: list[Stray] = []
+        # What the model's own code takes derivatives by, such as the points of a physics loss.
+        self.differentiated: list[Tensor] = []
         # What shares memory with a named tensor but does not follow it, so that must not change.
         self.untied: list[tuple[str, str]] = []
         # Whether a weight reached an operator itself, by a way that no mode sees.
@@ -162,16 +164,23 @@ class StandIns:
         if isinstance(x, FakeTensor):
             return x
         with torch._C.DisableTorchFunction():
-            if id(x) not in self._known:
+            known = self._known.get(id(x))
+            # The code may have called `requires_grad_` on a constant since it was first seen.
+            if known is None or (known[1] is None and x.requires_grad):
                 if torch._C._functorch.is_functorch_wrapped_tensor(x):
                     return x
-                self._known[id(x)] = x, None
                 with torch.enable_grad(), self._tracer:
-                    if (made := self._unregistered(x)) is not None:
-                        self._known[id(x)] = x, made
+                    made = self._unregistered(x)
+                    self._known[id(x)] = x, made
+                    if made is not None:
                         _copy_hooks(x, made)
         fake = self._known[id(x)][1]
         return x if fake is None else fake
+
+    def sharing_with(self, array: Any) -> list[str]:
+        """The names of the tensors whose memory a NumPy array shows."""
+        with untraced():
+            return self._memory.under(array)
 
     def _escaping(self, real: Tensor) -> Tensor:
         """`of`, for a tensor that has got below autograd."""

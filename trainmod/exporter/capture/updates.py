@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,6 +41,7 @@ class Changes:
         self._second_names = [
             (name, table, key, table[key]) for name in places for table, key in places[name][1:]
         ]
+        self._hooks = self._count_hooks()
         self._values = {name: cell.read() for name, cell in self._cells.items()}
 
     def _now(self, name: str) -> Tensor:
@@ -56,6 +57,13 @@ class Changes:
         if x is self._stand_ins.tensors[name]:
             return self._stand_ins.fakes[name]
         return self._stand_ins.of(x)
+
+    def _count_hooks(self) -> dict[str, int]:
+        weights = {name: self._stand_ins.fakes[name] for name in self._stand_ins.trained}
+        return {
+            name: len(x._backward_hooks or ()) + len(x._post_accumulate_grad_hooks or ())
+            for name, x in weights.items()
+        }
 
     def rebound(self) -> set[str]:
         """The names under which the call registered another tensor."""
@@ -119,6 +127,24 @@ class Changes:
                         f"the forward pass leaves {name!r} sharing memory with {other!r}, so the "
                         "next write to one would change both. Assign a `.detach().clone()`."
                     )
+
+    def warnings(self, arrays: Sequence[tuple[str, Any]]) -> Iterator[str]:
+        """Of what may differ from PyTorch, though one trace cannot tell whether it does."""
+        for name, count in self._count_hooks().items():
+            if count > self._hooks[name]:
+                yield (
+                    f"the forward pass adds a hook to {name!r} and leaves it there. If it does so "
+                    "at each call, the hooks pile up in PyTorch, but the artifact runs one. "
+                    "Register it in __init__."
+                )
+        changing = self._written() | self._stand_ins.trained
+        for path, array in arrays:
+            for name in changing.intersection(self._stand_ins.sharing_with(array)):
+                yield (
+                    f"the NumPy array `{path}` shares memory with {name!r}, which changes in "
+                    "training. What forward computes from it with NumPy keeps today's value in "
+                    "the artifact. Compute from the tensor, or store a copy."
+                )
 
     def overwritten(self) -> dict[str, Value]:
         """The old value of each tensor that now has another."""
