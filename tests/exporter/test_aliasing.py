@@ -62,9 +62,9 @@ def assert_trains_as_eager(cases, folder):
             for name, ours in module.named_gradients().items():
                 weight = model.get_parameter(name)
                 gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                np.testing.assert_allclose(ours, gradient, 1e-3, 1e-5, err_msg=name)
+                np.testing.assert_allclose(ours, gradient.to_dense(), 1e-3, 1e-5, err_msg=name)
                 module.named_parameters()[name] -= 0.1 * ours + 0.05
-                weight.data -= 0.1 * gradient + 0.05
+                weight.data -= 0.1 * gradient.to_dense() + 0.05
         model.zero_grad()
         _, losses = module.evaluate("forward", (x,))
         np.testing.assert_allclose(losses, model.eval()(x)[1].detach(), rtol=1e-3)
@@ -219,6 +219,12 @@ def records_its_gradient(m):
     m.a.bias.register_hook(record)
 
 
+def hooks_the_accumulator(m):
+    node = m.a.bias.view_as(m.a.bias).grad_fn.next_functions[0][0]
+    node.register_prehook(lambda gradients: (gradients[0] * 3,))
+    return node
+
+
 def backward_inside(m, h):
     m.b(h.detach()).sum().backward() if m.training else None
     return h if m.b.bias.grad is None else h + m.b.bias.grad.clone()
@@ -232,6 +238,7 @@ def sets_a_gradient(m, h):
 HOOKED = {
     "in order": (several_hooks, lambda m, h: h @ m.a.weight),
     "keyed": (keyed_hook, same),
+    "on the accumulator": (hooks_the_accumulator, same),
     "dropped": (
         lambda m: m.a.bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)),
         same,
@@ -241,6 +248,10 @@ HOOKED = {
     "buffer written in backward": (records_its_gradient, lambda m, h: h + m.mean),
     "backward inside": (nothing, backward_inside),
     "grad set": (nothing, sets_a_gradient),
+    "sparse, twice": (
+        lambda m: nn.Embedding(5, 4, sparse=True),
+        lambda m, h: h * m.kept(torch.arange(5)) + m.kept(torch.tensor([1, 1, 0, 0, 0])),
+    ),
     "reentrant": (nothing, lambda m, h: checkpoint(m.b, h, use_reentrant=True)),
 }
 
@@ -395,6 +406,7 @@ REFUSED = {
     "caught.*numpy": catches(lambda h: h.numpy().max()),
     "caught.*asarray": catches(lambda h: np.asarray(h).max()),
     "caught.*argmax": catches(lambda h: h.narrow(0, 0, h[0].argmax()).sum()),
+    "caught.*torch.tensor": catches(lambda h: torch.tensor([h.max(), h.min()]).sum()),
     "caught.*nonzero": catches(lambda h: h.nonzero().sum()),
 }
 

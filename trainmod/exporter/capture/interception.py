@@ -66,7 +66,8 @@ class Interception(TorchFunctionMode):
             # Torch's argument parser turns the error of a read, as in `x[:n]`, into another.
             errors = [error, *(inner for inner, _ in self._tracer.raised[known:])]
             causes = [x for x in errors if isinstance(x, _OF_TRACING)]
-            if causes or func in _NEED_MEMORY:
+            # `torch.tensor([a, b])` reads the memory of tensors `a` and `b`.
+            if causes or func in _NEED_MEMORY or "data is not allocated" in str(error):
                 self._failures.append((error, (causes or errors)[0], self._tracer.location()))
             raise
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import get_gradient_edge
 
 from trainmod.errors import ExportError
 from trainmod.exporter.capture import overlaps
@@ -76,6 +77,8 @@ class StandIns:
         self._known: dict[int, tuple[Tensor, Tensor | None]] = {}
         # The memory of each tensor that is no view of another, whatever `.data` is set to later.
         self._storages: dict[str, Tensor] = {}
+        # A weight's AccumulateGrad node, and so its hooks, last only while something holds it.
+        self._accumulators: list[Any] = []
         self.fakes: dict[str, Tensor] = {}
         self.cells: dict[str, Cell] = {}
         self.strays: list[Stray] = []
@@ -151,6 +154,8 @@ class StandIns:
         for x in self._named[name]:
             self._known[id(x)] = x, fake
         _copy_hooks(real, fake)
+        if name in self.trained:
+            self._accumulators += _copy_accumulator_hooks(real, fake)
 
     def release(self, name: str) -> None:
         """The model now holds the stand-in itself. Other references keep the old contents."""
@@ -238,6 +243,23 @@ def _copy_hooks(real: Tensor, fake: Tensor) -> None:
             fake.register_hook(hook)
         for hook in (real._post_accumulate_grad_hooks or {}).values():
             fake.register_post_accumulate_grad_hook(lambda _, hook=hook: hook(real))
+
+
+def _copy_accumulator_hooks(real: Tensor, fake: Tensor) -> list[Any]:
+    """Copy the hooks on the node that fills `.grad`. Return the new node if there are any."""
+    if real.is_inference():
+        return []
+    with untraced():
+        node = get_gradient_edge(real).node
+    nodes = []
+    for register in ("register_prehook", "register_hook"):
+        # Only a handle shows the table of a node's hooks.
+        with getattr(node, register)(lambda *_: None) as handle:
+            hooks = [hook for key, hook in handle.hooks_dict_ref().items() if key != handle.id]
+        for hook in hooks:
+            nodes.append(get_gradient_edge(fake).node)
+            getattr(nodes[-1], register)(hook)
+    return nodes
 
 
 def leaves_under(x: Tensor) -> Iterator[Tensor]:
