@@ -139,7 +139,7 @@ def test_verify_catches_a_wrong_gradient_even_behind_zero_weights(backend, tmp_p
 
 
 def test_a_numpy_draw_is_not_frozen_into_the_graph(tmp_path):
-    assert "called again" in refusal(tmp_path, Around(lambda x: x * np.random.rand()))
+    assert "random number" in refusal(tmp_path, Around(lambda x: x * np.random.rand()))
 
 
 def test_state_in_a_plain_attribute_is_not_lost(tmp_path):

@@ -2,13 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.joint import Trace, trace
+from trainmod.exporter.capture.python_state import changes
+from trainmod.exporter.capture.python_state.following import follow
+from trainmod.exporter.capture.python_state.observer import Observer
 from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.capture.tracer import Tracer
 from trainmod.exporter.ir.value import Value
+from trainmod.exporter.snapshot import Snapshot
 
 
-def watched_trace(call: Call, leaves: Mapping[str, Value]) -> tuple[Trace, Trace, Symbols]:
-    return trace(call, leaves)
+def watched_trace(
+    call: Call,
+    leaves: Mapping[str, Value],
+    symbols: Symbols | None = None,
+) -> tuple[Trace, Trace, Symbols]:
+    """`trace`, but refuse a graph that another call, draw or time of day would not repeat."""
+    state = changes.Changes([call.model])
+    seen: list[str] = []
+
+    @contextlib.contextmanager
+    def watch(snapshot: Snapshot, tracer: Tracer, _evaluate: bool) -> Iterator[None]:
+        observer = Observer(tracer)
+        with observer.watching():
+            yield
+        seen.extend(observer.draws)
+        seen.extend(changes.describe(changes.name_of(slot)) for slot in state.since(snapshot))
+        # Whether one of these has moved on cannot be seen.
+        seen.extend(changes.describe(path) for path, _ in snapshot.iterators)
+
+    training, evaluation, symbols = trace(call, leaves, symbols=symbols, around=watch)
+    if seen:
+        # One method may read the state that another writes.
+        calls = [call, *(other for other in call.methods if other is not call)]
+        follow(calls, leaves, training.updates.keys(), seen)
+    return training, evaluation, symbols

@@ -1,0 +1,1 @@
+"""Finding out whether Python's state, its random numbers or the clock reach a traced graph."""
