@@ -30,8 +30,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import trainmod
 from trainmod.exporter import randomness
+from trainmod.exporter.assemble import Request, assemble
 from trainmod.exporter.calling import Call
-from trainmod.exporter.oracle import run_eagerly
+from trainmod.exporter.passes import Target
+from trainmod.exporter.verification import Subject
+from trainmod.exporter.verification.oracle import eagerly
+from trainmod.formats.manifest import RANDOM_STATE
 
 BACKENDS = {"executorch": ".pte", "onnxruntime": ".onnx", "onnxruntime-training": ""}
 SECONDS_PER_ENTRY = 600
@@ -139,11 +143,26 @@ def largest(x):
     return float(np.abs(x[np.isfinite(x)]).max(initial=0.0))
 
 
+def traced_draws(model, state):
+    if RANDOM_STATE not in state:
+        return []
+    request = Request(Call(model, tuple(model.inputs), (), None), None, None)
+    program = assemble({"forward": request}, Target(channels_last=False), bounded=False)
+    names = [port.name for port in program.manifest.methods["forward"].inputs]
+    inputs = {name: x.numpy() for name, x in zip(names, model.inputs, strict=True)}
+    return program.draws["forward"][0](inputs, state, {})
+
+
 def answers(model, state):
-    call = Call(model, tuple(model.inputs), (), None)
-    rounded = run_eagerly(call, model.inputs, state, torch.float32, evaluate=False)
+    subject, draws = Subject(model, tuple(model.inputs), (), None), traced_draws(model, state)
+
+    def answer(floats):
+        with eagerly(subject, floats) as oracle:
+            return oracle.run(subject.examples(), state, draws)
+
+    rounded = answer(torch.float32)
     try:
-        return run_eagerly(call, model.inputs, state, torch.float64, evaluate=False), rounded
+        return answer(torch.float64), rounded
     except RuntimeError:  # no float64 kernel
         return rounded, rounded
 

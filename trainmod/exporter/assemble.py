@@ -13,6 +13,7 @@ from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.joint import Trace
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.capture.watching import watched_trace
+from trainmod.exporter.drawn import TracedDraws
 from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
 from trainmod.exporter.ir.program import Method, Program
@@ -72,7 +73,15 @@ def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded:
         frozen_values=sum(array.size for array in frozen.values()),
         frozen_bytes=sum(array.nbytes for array in frozen.values()),
     )
-    return Program(manifest, methods, state)
+    draws = {
+        name: (_draws(step), _draws(evaluation)) for name, (step, evaluation, _) in traces.items()
+    }
+    return Program(manifest, methods, state, draws)
+
+
+def _draws(traced: Trace) -> TracedDraws:
+    """An operator's last result is the random one: dropout's mask, or RReLU's slopes."""
+    return TracedDraws([results[-1] for _, results in traced.draws], traced.results)
 
 
 def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> list[Value]:

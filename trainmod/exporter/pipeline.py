@@ -14,12 +14,13 @@ from trainmod.exporter.assemble import Request, assemble
 from trainmod.exporter.calling import Call
 from trainmod.exporter.ir.program import Program
 from trainmod.exporter.passes import Target
-from trainmod.exporter.verify import verify
+from trainmod.exporter.verification import Subject, verify
 from trainmod.formats import atomic
 
 
 def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verified: bool) -> None:
-    requests = {name: _request(**own) for name, own in _by_method(model, options).items()}
+    methods = _by_method(model, options)
+    requests = {name: _request(**own) for name, own in methods.items()}
     for request in requests.values():
         request.call.methods = [other.call for other in requests.values()]
     is_executorch = backend == "executorch"
@@ -29,10 +30,14 @@ def run(model: Any, path: Path, backend: str, options: Mapping[str, Any], verifi
             _write(program, temporary, backend)
         except NotImplementedError as error:
             raise ExportError(f"the model cannot be exported to {backend}: {error}.") from error
-        manifest = program.manifest
+        manifest, draws = program.manifest, program.draws
         del program
         if verified:
-            verify(temporary, backend, {name: r.call for name, r in requests.items()}, manifest)
+            subjects = {
+                name: Subject(x["model"], x["example_inputs"], x["capture"] or (), draws[name])
+                for name, x in methods.items()
+            }
+            verify(temporary, backend, manifest, subjects)
     found = {text for r in requests.values() for text in r.call.findings.warnings}
     for text in sorted(found):
         warnings.warn(text, stacklevel=3)
