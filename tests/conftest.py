@@ -1,5 +1,6 @@
 """Fixtures for every test. Nothing here imports torch, which one test environment lacks."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -25,6 +26,32 @@ def pytest_addoption(parser):
         help="keep the conformance suite's artifacts and PyTorch's answers in this folder, and "
         "reuse those that are there (default: a temporary folder)",
     )
+    parser.addoption(
+        "--providers",
+        type=lambda names: names.split(","),
+        help="ONNX Runtime's providers, with commas between, for every load that names none",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_providers(request):
+    """Make `--providers` the default of `trainmod.load`. A provider that does not start raises."""
+    providers = request.config.getoption("providers")
+    if not providers:
+        yield
+        return
+    load = trainmod.load
+
+    @functools.wraps(load)
+    def load_on_providers(source, **options):
+        return load(source, **({"providers": providers} | options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainmod, "load", load_on_providers)
+        # While one session is open, WebGPU keeps the shaders that the others have compiled.
+        with trainmod.load(ROOT / "tests" / "fixtures" / "onnx_v1.onnx") as module:
+            module.execute_forward_backward("forward", ([1], [[0, 0, 0]]))
+            yield
 
 
 def pytest_generate_tests(metafunc):

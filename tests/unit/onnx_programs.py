@@ -15,6 +15,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import trainmod
+from trainmod.backends import ort_runtime
 from trainmod.formats.manifest import IndexRange, Manifest, MethodManifest, Port
 from trainmod.formats.onnx_graphs import MethodGraphs, OnnxProgram
 
@@ -32,6 +33,14 @@ def required(backend):
             pytest.fail(f"the {backend} backend is not installed")
         pytest.skip(f"the {backend} backend is not installed")
     return backend
+
+
+def training_api():
+    """ONNX Runtime's own training API, or a skip on its stock build."""
+    required("onnxruntime-training")
+    if ort_runtime.problem(training=True):
+        pytest.skip("needs ONNX Runtime's training build")
+    return importlib.import_module("onnxruntime.training.api")
 
 
 def build(rows=10, output="y", seed=0, batch_size="n"):
@@ -68,7 +77,7 @@ def build(rows=10, output="y", seed=0, batch_size="n"):
         )
         graphs[name] = MethodGraphs(_graph(counter, parameters + buffers), _graph(counter, None))
     ports = tuple(Port(fqn, array.shape, array.dtype.name) for fqn, array in state.items())
-    manifest = Manifest(manifests, ports, f"frozen-{seed}", 1, rows * WIDTH, rows * WIDTH)
+    manifest = Manifest(manifests, ports, f"frozen-{seed}-{rows}", 1, rows * WIDTH, rows * WIDTH)
     return OnnxProgram(manifest, graphs, state, constants)
 
 

@@ -9,6 +9,7 @@ import pytest
 import trainmod
 from tests.support import ROOT
 from tests.unit.onnx_programs import required
+from trainmod.backends import ort_runtime
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -23,7 +24,8 @@ def install(tmp_path, monkeypatch):
         for build in builds:
             (tmp_path / f"{build}.dist-info").mkdir()
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)  # so that undoing drops this one
+        monkeypatch.delitem(sys.modules, "onnxruntime")
 
     return install
 
@@ -37,11 +39,17 @@ def test_two_builds_over_each_other_are_explained(install, name):
         trainmod.load(FIXTURES / name)
 
 
-def test_the_stock_build_says_how_to_get_the_training_one(install):
+def test_the_stock_build_has_both_backends(install):
     install("onnxruntime-1.32.0", "onnxruntime_extensions-0.14.0")
-    assert "onnxruntime" in trainmod.available_backends()
-    with pytest.raises(trainmod.BackendUnavailableError, match=r"stock.*\[onnxruntime-training\]"):
-        trainmod.load(FIXTURES / "onnx_v1")
+    assert {"onnxruntime", "onnxruntime-training"} <= set(trainmod.available_backends())
+
+
+@pytest.mark.parametrize("builds", [["onnxruntime-1.17.3"], []], ids=["by pip", "by hand"])
+@pytest.mark.parametrize("name", ["onnx_v1", "onnx_v1.onnx"])
+def test_a_runtime_that_is_too_old_is_named(install, name, builds):
+    install(*builds, code="__version__ = '1.17.3'")
+    with pytest.raises(trainmod.BackendUnavailableError, match=r"1\.17\.3 is too old.*1\.18"):
+        trainmod.load(FIXTURES / name)
 
 
 def test_a_build_that_does_not_import_is_explained(install):
@@ -62,8 +70,6 @@ def test_training_imports_neither_torch_nor_onnx_and_leaves_both_importable():
         "import onnx\n"
         "assert onnx.ModelProto is trainmod.formats.onnx_proto.ModelProto\n"
     )
-    if "onnxruntime-training" in trainmod.available_backends() and importlib.util.find_spec(
-        "torch"
-    ):
+    if ort_runtime.problem(training=True) is None and importlib.util.find_spec("torch"):
         script += "from onnxruntime.training import api, artifacts\n"
     subprocess.run([sys.executable, "-c", script, FIXTURES / "onnx_v1.onnx"], check=True, cwd=ROOT)

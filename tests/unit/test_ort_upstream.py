@@ -23,10 +23,7 @@ VOCABULARY, WIDTH, CLASSES = 7, 4, 3
 
 @pytest.fixture(scope="module")
 def api():
-    programs.required("onnxruntime-training")
-    from onnxruntime.training import api
-
-    return api
+    return programs.training_api()
 
 
 class Native:
@@ -75,6 +72,22 @@ def test_upstream_trains_evaluates_and_exports_our_folder(api, ours, tmp_path):
     assert_allclose(session.run(None, {"ids": batch[0]})[0], y, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "bool", "float16", "float64"])
+def test_upstream_copies_every_parameter_to_a_buffer_and_back(api, tmp_path, dtype):
+    program, batch = programs.build(), programs.batch()
+    program.constants["table"] = program.constants["table"].astype(dtype)
+    ort_folder.write(program, tmp_path / "exported")
+    folder = trainmod.load(tmp_path / "exported").save(tmp_path / "saved")
+    native = Native(api, folder)
+    flat = native.module.get_contiguous_parameters(trainable_only=False)
+    state = np.concatenate([array.ravel() for array in program.state.values()])
+    assert_array_equal(np.sort(flat.numpy()), np.sort(state))
+    native.module.copy_buffer_to_parameters(flat, trainable_only=False)
+    loss = programs.expected(program, program.state, *batch)[0]
+    assert_allclose(native.step(batch), loss, rtol=1e-3)
+    assert_allclose(trainmod.load(folder).execute_forward_backward("forward", batch)[0], loss, 1e-3)
+
+
 def test_upstream_trains_a_second_method(api, ours):
     native = Native(api, ours, ".method-1")
     losses = [native.step(programs.batch()) for _ in range(2)]
@@ -108,6 +121,7 @@ def test_a_run_passes_to_upstream_and_back_with_its_optimizer(api, ours, kind):
 def test_upstream_reads_a_checkpoint_with_external_data(api, tmp_path, monkeypatch):
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 0)
     program, batch = programs.build(rows=1000), programs.batch(rows=1000)
+    program.constants["table"] = program.constants["table"].astype(np.float32)
     ort_folder.write(program, tmp_path / "ours")
     assert (tmp_path / "ours" / "checkpoint.data").exists()
     loss = programs.expected(program, program.state, *batch)[0]
@@ -274,6 +288,48 @@ def test_damage_to_a_foreign_file_never_escapes_our_readers(foreign, name):
             assert "the " in str(error)
 
     check()
+
+
+@pytest.mark.parametrize("name", ["training_model.onnx", "eval_model.onnx"])
+def test_a_damaged_foreign_file_gives_an_error_or_a_result(foreign, tmp_path, name):
+    folder = shutil.copytree(foreign, tmp_path / "damaged")
+    data, random, refused = (foreign / name).read_bytes(), np.random.default_rng(0), 0
+    for at, flip in random.integers((0, 1), (len(data), 256), (20, 2)):
+        (folder / name).write_bytes(data[:at] + bytes([data[at] ^ flip]) + data[at + 1 :])
+        try:
+            module = trainmod.load(folder, threads=1)
+            module.execute_forward_backward("forward", foreign_batch())
+            module.evaluate("forward", foreign_batch())
+        except trainmod.TrainmodError:
+            refused += 1
+    assert refused
+
+
+@pytest.mark.parametrize("given", ["folder", "files"])
+def test_a_foreign_graph_that_crashes_the_runtime_is_refused(foreign, tmp_path, given):
+    def divide_by_zero(model):
+        """The runtime's integer division is the processor's, which traps."""
+        next(node for node in model.graph.node if "place_id" in node.output).output[0] = "whole"
+        model.graph.node.append(helper.make_node("Sub", ["whole", "whole"], ["zero"]))
+        model.graph.node.append(helper.make_node("Div", ["whole", "zero"], ["place_id"]))
+
+    source = folder = edited(foreign, tmp_path, divide_by_zero)
+    if given == "files":
+        source = OrtArtifacts(
+            checkpoint=folder / "checkpoint", training_model=folder / "training_model.onnx"
+        )
+    module = trainmod.load(source)
+    shutil.rmtree(folder)
+    with pytest.raises(ArtifactError, match="crashed the runtime"):
+        module.execute_forward_backward("forward", foreign_batch())
+
+
+def test_a_foreign_graph_that_is_newer_than_the_runtime_says_so(foreign, tmp_path):
+    def renumber(model):
+        next(entry for entry in model.opset_import if not entry.domain).version = 99
+
+    with pytest.raises(ArtifactError, match=r"ONNX Runtime [\d.]+\S* is too old"):
+        trainmod.load(edited(foreign, tmp_path, renumber))
 
 
 def test_seizureguard_trains_and_gives_its_logits(api, shared, tmp_path):

@@ -5,6 +5,8 @@ A backend is a module with two functions:
     problem() -> str | None                       why it cannot run here, and how to mend that
     load(source, options) -> TrainingModule       `source` is a Path, bytes or OrtArtifacts
 
+One that may train only some of its format's files also has `limit() -> str | None`, to say which.
+
 Importing a backend's module must not import its runtime.
 """
 
@@ -89,6 +91,12 @@ def problem(name: str) -> str | None:
     """Why this backend cannot run here and how to mend that, or None if it can."""
     reason: str | None = _implementation(name).problem()
     return reason
+
+
+def trains(name: str) -> str:
+    """What this backend, which can run here, is able to train."""
+    limit = getattr(_implementation(name), "limit", lambda: None)()
+    return BACKENDS[name].reads + (f", {limit}" if limit else "")
 
 
 def require(name: str) -> None:

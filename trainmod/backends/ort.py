@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def problem() -> str | None:
-    return ort_runtime.problem(training=False)
+    return ort_runtime.problem()
 
 
 def load(source: Path | bytes, options: Options) -> TrainingModule:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from trainmod.backends import Options, OrtArtifacts, as_file
+from trainmod.arrays import Array
+from trainmod.backends import Options, OrtArtifacts, as_file, ort_runtime
 from trainmod.backends.ort_module import OrtModule
-from trainmod.errors import InputError
+from trainmod.backends.trial import Trial
+from trainmod.errors import BackendUnavailableError, InputError
 from trainmod.formats import atomic, onnx_file, ort_folder, ort_foreign, ort_optimizer
+from trainmod.formats.blob import MAP_ABOVE
 from trainmod.formats.onnx_proto import ModelProto
 from trainmod.formats.optimizer_record import OptimizerRecord
 
@@ -30,13 +35,67 @@ class OrtFolderModule(OrtModule):
 
     def __init__(self, source: Path | OrtArtifacts, options: Options) -> None:
         self._folder = ort_folder.read(source if isinstance(source, Path) else _files(source))
-        program = self._folder.program
-        super().__init__(program, options)
-        if program.foreign:
-            if options.seed is not None:
-                ort_foreign.seed_dropout(program.training[ort_foreign.METHOD].model, options.seed)
-            # With no checksum to go by, only the runtime can tell whether the graph is sound.
-            self._prepare_step(ort_foreign.METHOD)
+        super().__init__(self._folder.program, options)
+        self._trial: Trial | None = None
+        if self._program.foreign:
+            self._load_foreign(source, options)
+
+    def _load_foreign(self, source: Path | OrtArtifacts, options: Options) -> None:
+        if (problem := ort_runtime.problem(training=True)) is not None:
+            raise BackendUnavailableError(
+                "another tool wrote these training artifacts, so they need the gradient operators "
+                f"of ONNX Runtime's training build, but {problem} Or export the model with "
+                "trainmod.export, whose files run on any build."
+            )
+        program = self._program
+        if options.seed is not None:
+            ort_foreign.seed_dropout(program.training[ort_foreign.METHOD].model, options.seed)
+        # With no checksum to go by, only the runtime can tell whether the graph is sound.
+        size = sum(array.nbytes for array in (program.state | program.constants).values())
+        self._trial = Trial(
+            str(source) if isinstance(source, Path) else "the given set of training artifacts",
+            OrtFolderModule,
+            (self._lasting_source(source, size), options),
+            import_runtime=ort_runtime.runtime,
+            size=size + sum(map(len, self._folder.models.values())),
+        )
+        self._trial.load()
+        self._prepare_step(ort_foreign.METHOD)
+
+    def _lasting_source(self, source: Path | OrtArtifacts, size: int) -> OrtArtifacts:
+        """The artifacts for a trial, which may come after a small model's files have gone."""
+        checkpoint = (
+            source / ort_folder.CHECKPOINT
+            if isinstance(source, Path)
+            else as_file(source.checkpoint, "checkpoint")
+        )
+        if isinstance(checkpoint, Path):
+            checkpoint = checkpoint.resolve()
+            if size <= MAP_ABOVE and not os.path.exists(f"{checkpoint}.data"):
+                checkpoint = checkpoint.read_bytes()
+        models = self._folder.models
+        return OrtArtifacts(
+            checkpoint=checkpoint,
+            training_model=models[ort_folder.TRAINING],
+            eval_model=models.get(ort_folder.EVAL),
+        )
+
+    def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        if self._trial:
+            self._trial.step(self, method, inputs)
+        return super()._step(method, inputs)
+
+    def _infer(
+        self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
+    ) -> Sequence[Array]:
+        if self._trial:
+            self._trial.infer(self, method, inputs, outputs)
+        return super()._infer(method, inputs, outputs)
+
+    def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> None:
+        if self._trial:  # the export may load the eval graph, which a trial without a batch does
+            self._trial.infer(self, method, {}, outputs)
+        super()._export_inference(path, method, outputs)
 
     def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
         self._check_files()
@@ -61,7 +120,7 @@ class OrtFolderModule(OrtModule):
 
     def _release(self) -> None:
         super()._release()
-        del self._folder
+        del self._folder, self._trial
 
 
 def _files(artifacts: OrtArtifacts) -> dict[str, Path | bytes]:

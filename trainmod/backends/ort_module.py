@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmod.arrays import Array, aligned_zeros
-from trainmod.backends import Options
+from trainmod.backends import Options, ort_process
 from trainmod.backends.ort_session import Session, check_providers
 from trainmod.errors import InputError
 from trainmod.formats import atomic, onnx_inference
@@ -21,8 +21,6 @@ from trainmod.signature import quoted
 class OrtModule(TrainingModule):
     """Runs a loaded program. Each session is made when it is first needed."""
 
-    _step_is_atomic = True
-
     def __init__(self, program: LoadedProgram, options: Options) -> None:
         check_providers(options.providers)
         self._program = program
@@ -30,6 +28,7 @@ class OrtModule(TrainingModule):
         self._steps: dict[str, tuple[Session, list[tuple[Array, Array]]]] = {}
         self._inferences: dict[tuple[str, ...], tuple[Session, tuple[str, ...]]] = {}
         self._needed: dict[tuple[str, ...], tuple[str, ...]] = {}
+        ort_process.holders.add(self)
         self._frozen_hash = program.manifest.frozen_hash
         state, methods = program.state, program.manifest.methods
         joint: dict[str, list[Array | None]] = {}
@@ -145,7 +144,11 @@ class OrtModule(TrainingModule):
             blob.check_unchanged()
 
     def _release(self) -> None:
-        del self._program, self._steps, self._inferences
+        self._forget_sessions()
+        del self._program
+
+    def _forget_sessions(self) -> None:
+        self._steps, self._inferences = {}, {}
 
 
 def _port(name: str, kind: str, shape: Sequence[int | str | None]) -> Port:

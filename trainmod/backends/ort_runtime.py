@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmod.errors import BackendUnavailableError
+from trainmod.interrupts import is_interrupt
 
 _IMPORTING = threading.RLock()
 _TRAINING = "onnxruntime.training"
@@ -21,37 +22,51 @@ _BUILD = re.compile(
     r"(onnxruntime(?:_(?:training|cpu|gpu|rocm|directml|openvino|qnn|migraphx|silicon))*)"
     r"-(.+)\.dist-info"
 )
+# The first release that reads IR version 10.
+_OLDEST = (1, 18)
 
 
-def problem(*, training: bool) -> str | None:
-    """Why the stock or the training build cannot be used here, without importing it."""
-    extra = "onnxruntime-training" if training else "onnxruntime"
-    install = f"pip install 'trainmod[{extra}]'"
+def problem(*, training: bool = False) -> str | None:
+    """Why ONNX Runtime, or its training build, cannot be used here, without importing it."""
+    install = _install(training)
     folder = _package_folder("onnxruntime")
+    has_training = folder is not None and (folder / "training" / "api" / "__init__.py").is_file()
+    if training and not has_training and sys.version_info >= (3, 13):
+        return f"that build has no wheel for this Python. Use Python 3.12, and run {install}."
     if folder is None:
-        if training and sys.version_info >= (3, 13):
-            return (
-                "ONNX Runtime's training build has no wheel for this Python. Use Python 3.12 and "
-                f"run `{install}`, or export to an .onnx file for the onnxruntime backend."
-            )
-        return f"ONNX Runtime is not installed. Run `{install}`."
+        return f"ONNX Runtime is not installed. Run {install}."
     builds = _builds(folder.parent)
-    uninstall = f"pip uninstall -y {' '.join(builds) or 'onnxruntime'}"
+    uninstall = f"`pip uninstall -y {' '.join(builds) or 'onnxruntime'}`"
     if len(builds) > 1 and any("training" in name for name in builds):
         both = " and ".join(f"{name} {version}" for name, version in builds.items())
         return (
             f"{both} are both installed, over each other in one folder, so their files are "
-            f"mixed. Run `{uninstall}`, then `{install}`."
+            f"mixed. Run {uninstall}, then {install}."
         )
-    if training and not (folder / "training" / "api" / "__init__.py").is_file():
-        return (
-            "it needs ONNX Runtime's training build, but the stock build is installed. Run "
-            f"`{uninstall}`, then `{install}`; or export to an .onnx file for the onnxruntime "
-            "backend."
-        )
+    if builds and all(map(_is_too_old, builds.values())):
+        return _too_old(next(iter(builds.values())))
+    if training and not has_training:
+        return f"the stock build is installed. Run {uninstall}, then {install}."
     if _package_folder("onnx") is None:
-        return f"the onnx package is not installed. Run `{install}`."
+        return f"the onnx package is not installed. Run {_install(has_training)}."
     return None
+
+
+def _install(training: bool) -> str:
+    extra = "onnxruntime-training" if training else "onnxruntime"
+    return f'`pip install ".[{extra}]"` in a clone of trainmod'
+
+
+def _is_too_old(version: str) -> bool:
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return match is not None and (int(match[1]), int(match[2])) < _OLDEST
+
+
+def _too_old(version: str) -> str:
+    return (
+        f"ONNX Runtime {version} is too old: trainmod needs {_OLDEST[0]}.{_OLDEST[1]} or newer. "
+        "Upgrade it, as with `pip install --upgrade onnxruntime`."
+    )
 
 
 def _package_folder(name: str) -> Path | None:
@@ -80,9 +95,24 @@ def runtime() -> Any:
             # Newer builds report their use over the network, which training must not start.
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
-            return importlib.import_module("onnxruntime")
+            package = importlib.import_module("onnxruntime")
         except Exception as error:
+            if is_interrupt(error):
+                raise
             raise BackendUnavailableError(
                 f"ONNX Runtime is installed but does not import ({type(error).__name__}: {error}). "
                 "Uninstall every onnxruntime package, then install one of them again."
             ) from error
+    if _is_too_old(package.__version__):  # a build that pip did not install has no other record
+        raise BackendUnavailableError(_too_old(package.__version__))
+    return package
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held the lock."""
+    global _IMPORTING
+    _IMPORTING = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
-import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainmod.arrays import Array, address, aligned_zeros
-from trainmod.backends import Options, ort_runtime
+from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends import Options, ort_errors, ort_process, ort_runtime
+from trainmod.backends.ort_binding import Binding, cpu_binding
 from trainmod.cores import usable_cores
-from trainmod.errors import ArtifactError, BackendUnavailableError, InputError
+from trainmod.errors import BackendUnavailableError, InputError
 from trainmod.formats import onnx_edit as edit
 from trainmod.formats import onnx_wire as wire
 from trainmod.formats.blob import SMALL, is_view
 from trainmod.formats.manifest import Port
 from trainmod.formats.onnx_graphs import LoadedProgram, Runnable
-from trainmod.formats.onnx_proto import GraphProto
+from trainmod.formats.onnx_index_probes import add_probes
+from trainmod.formats.onnx_proto import GraphProto, ModelProto
 from trainmod.formats.ort_guards import GUARD
 from trainmod.signature import quoted
 
+_CPU = "CPUExecutionProvider"
 # Up to this size, copying to or from an array that stays bound is quicker than binding a new one.
 _COPY_BELOW = 64 << 10
 # Bytes of constants, and of those that are convolution weights.
@@ -47,6 +50,12 @@ def check_providers(providers: Sequence[Any] | None) -> None:
             )
 
 
+def _devices(options: Options) -> list[str]:
+    """The names of the chosen providers, other than the CPU's."""
+    names = [entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()]
+    return [name for name in names if name != _CPU]
+
+
 def _session_options(options: Options, grain: int | None) -> Any:
     ort = ort_runtime.runtime()
     settings = ort.SessionOptions()
@@ -65,10 +74,13 @@ def _session_options(options: Options, grain: int | None) -> Any:
 
 
 def _serialized(
-    program: LoadedProgram, runnable: Runnable, inputs: Mapping[str, Port], outputs: Sequence[str]
+    program: LoadedProgram,
+    model: ModelProto,
+    needed: set[str],
+    inputs: Mapping[str, Port],
+    outputs: Sequence[str],
 ) -> tuple[bytes, dict[str, Array]]:
-    """The model that computes just `outputs`, and the weights that it takes as further inputs."""
-    model, needed = edit.pruned(runnable.model, outputs)
+    """A pruned `model` made whole, and the `needed` weights that it takes as further inputs."""
     constants = {name: array for name, array in program.constants.items() if name in needed}
     inline = _initializers(model.graph, constants)
     weights = program.state | constants
@@ -101,17 +113,23 @@ def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, A
 
 def _open(model: bytes, options: Options, grain: int | None) -> Any:
     ort = ort_runtime.runtime()
-    providers = list(options.providers or ["CPUExecutionProvider"])
+    providers, devices = list(options.providers or [_CPU]), _devices(options)
+    if devices:
+        ort_process.claim_devices()
     try:
         session = ort.InferenceSession(
             model, _session_options(options, grain), providers=providers, enable_fallback=0
         )
     except Exception as error:
-        raise ArtifactError(
-            f"ONNX Runtime {ort.__version__} cannot load this artifact's graph: {_reason(error)}. "
-            "If the files are not damaged, export the model again."
-        ) from error
+        raise ort_errors.load_error(error, devices) from error
     session._model_bytes = None  # kept only for a change of providers
+
+    # The runtime leaves out a provider whose libraries or device it cannot find.
+    if missing := [name for name in devices if name not in session.get_providers()]:
+        problem = f"ONNX Runtime could not start {quoted(missing)}. Check the device and its driver"
+        if len(missing) == len(providers):
+            raise BackendUnavailableError(f"{problem}, or leave providers= out to use the CPU.")
+        warnings.warn(f"{problem}. Using {quoted(session.get_providers())}.", stacklevel=2)
     return session
 
 
@@ -131,44 +149,46 @@ class Session:
         filled: Mapping[str, Array],
         options: Options,
     ) -> None:
-        ort = ort_runtime.runtime()
         names = [runnable.inputs[port.name] for port in inputs]
         declared = dict(zip(names, inputs, strict=True))
-        data, fed = _serialized(program, runnable, declared, [*outputs, *filled])
-        self.session = _open(data, options, program.grains.get(method))
+        on_device = bool(_devices(options))
+        model, needed = edit.pruned(runnable.model, [*outputs, *filled])
+        probes = add_probes(model.graph, [*names, *program.state]) if on_device else {}
+        probed = {name: aligned_zeros((3,), np.int64) for name in probes}
+        self._probes = [(probes[name], array) for name, array in probed.items()]
+        filled = {**filled, **probed}
+        data, fed = _serialized(program, model, needed, declared, [*outputs, *filled])
+        session = _open(data, options, program.grains.get(method))
+        self._binding = Binding(session) if on_device else cpu_binding(session)
+        self.session = session
+        ort_process.sessions.add(self)
         self._blobs = program.blobs if any(map(is_view, fed.values())) else []
-        self._wrapper = self.session.io_binding()
-        # The wrappers around these two cost several microseconds a call.
-        self._binding = self._wrapper._iobinding
-        self._run = self.session._sess.run_with_iobinding
-        self._cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
-        self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = 4
 
         self._bound = fed, filled  # a bound address does not keep its array alive
+        # Binding copies an input to a device. So frozen weights, which are bound once, stay there,
+        # and all that can change is bound for each run.
+        self._rebound = {name: fed[name] for name in program.state if on_device and name in fed}
         for name, array in fed.items():
-            self._bind(self._binding.bind_input, name, array)
+            if name not in self._rebound:
+                self._binding.input(name, array)
         self._staged_inputs: list[tuple[int, Array]] = []
         self._other_inputs: list[tuple[int, str]] = []
         for position, (name, port) in enumerate(declared.items()):
-            if (staging := _staging(port)) is None:
+            if on_device or (staging := _staging(port)) is None:
                 self._other_inputs.append((position, name))
             else:
                 self._staged_inputs.append((position, staging))
-                self._bind(self._binding.bind_input, name, staging)
+                self._binding.input(name, staging)
         self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
         for name, _, staging in self._outputs:  # first, so that their positions are known
             if staging is None:
-                self._binding.bind_output(name, self._cpu)
+                self._binding.unsized_output(name)
             else:
-                self._bind(self._binding.bind_output, name, staging)
+                self._binding.output(name, staging)
         for name, array in filled.items():
-            self._bind(self._binding.bind_output, name, array)
+            self._binding.output(name, array)
         self._all_staged = all(staging is not None for _, _, staging in self._outputs)
         self._staged_outputs = [staging for _, _, staging in self._outputs if staging is not None]
-
-    def _bind(self, bind: Any, name: str, array: Array) -> None:
-        bind(name, self._cpu, array.dtype, array.shape, address(array))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """New arrays of the outputs."""
@@ -177,15 +197,19 @@ class Session:
         for position, bound in self._staged_inputs:
             bound[...] = inputs[position]
         for position, name in self._other_inputs:
-            self._bind(self._binding.bind_input, name, inputs[position])
+            self._binding.input(name, inputs[position])
+        for name in self._rebound:
+            self._binding.input(name, self._rebound[name])
         fresh = None if self._all_staged else self._bind_outputs()
         try:
-            self._run(self._binding, self._run_options)
+            self._binding.run()
         except Exception as error:
-            raise _run_error(error) from error
+            raise ort_errors.run_error(error) from error
+        for node, probe in self._probes:
+            _check_probe(node, probe)
         if fresh is None:
             return [*map(np.ndarray.copy, self._staged_outputs)]
-        values = self._binding.get_outputs()
+        values = self._binding.outputs()
         results = []
         for position, (name, _, staging) in enumerate(self._outputs):
             if name in fresh:
@@ -202,10 +226,19 @@ class Session:
                 continue
             if port is not None and (shape := _fixed_shape(port)) is not None:
                 fresh[name] = np.empty(shape, port.dtype)
-                self._bind(self._binding.bind_output, name, fresh[name])
+                self._binding.output(name, fresh[name])
             else:  # or the runtime would use the last run's tensor, whatever its shape
-                self._binding.bind_output(name, self._cpu)
+                self._binding.unsized_output(name)
         return fresh
+
+
+def _check_probe(node: str, probe: Array) -> None:
+    lowest, highest, size = probe.tolist()
+    if lowest < -size or highest >= size:
+        index = highest if highest >= size else lowest
+        if GUARD in node:
+            raise ort_errors.guard_error(index, size)
+        raise ort_errors.index_error("found after the run on the device")
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...] | None:
@@ -218,29 +251,3 @@ def _staging(port: Port | None) -> Array | None:
         return None
     small = math.prod(shape) * np.dtype(port.dtype).itemsize <= _COPY_BELOW
     return aligned_zeros(shape, port.dtype) if small else None
-
-
-def _reason(error: Exception) -> str:
-    """The runtime's message, without its status codes and C++ source locations."""
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"\S*/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?", "", text)
-    return " ".join(text.split()).rstrip(".")[:600]
-
-
-def _run_error(error: Exception) -> Exception:
-    text = _reason(error)
-    found = re.search(r"idx=(-?\d+) must be within the inclusive range \[(-\d+)", text)
-    if found and GUARD in text:
-        index, size = int(found[1]), -int(found[2])
-        if index < 0:
-            index += size
-        return InputError(
-            f"the batch's labels or token ids must be from 0 to {size - 1}, but one is {index}, "
-            "which is out of range. Check them; weights and buffers are as they were."
-        )
-    if re.search(r"(Gather|Scatter)\w* node", text) and re.search(r"(?i)range|bounds|indice", text):
-        return InputError(
-            f"the batch holds an index that is out of range ({text}). Check its labels and token "
-            "ids; weights and buffers are as they were."
-        )
-    return RuntimeError(text)

@@ -1,4 +1,7 @@
-"""The `onnxruntime-training` backend: ONNX Runtime's training artifacts, on its training build."""
+"""The `onnxruntime-training` backend: ONNX Runtime's training artifacts.
+
+Ours run on any build of ONNX Runtime. Those of other tools need its training build.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,13 @@ if TYPE_CHECKING:
 
 
 def problem() -> str | None:
-    return ort_runtime.problem(training=True)
+    return ort_runtime.problem()
+
+
+def limit() -> str | None:
+    if ort_runtime.problem(training=True) is None:
+        return None
+    return "if trainmod wrote it; other tools' need the onnxruntime-training extra"
 
 
 def load(source: Path | OrtArtifacts, options: Options) -> TrainingModule:

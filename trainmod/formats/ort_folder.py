@@ -61,7 +61,7 @@ def _file(name: str, method_number: int) -> str:
 
 def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
     """Make the folder `path`, which `atomic.staged` should have given."""
-    frozen = {name: a for name, a in program.constants.items() if _is_weight(name, a)}
+    frozen = ort_native.checkpointed(program.constants)
     text = manifests.encode(program.manifest)
     models = {OPTIMIZER: ort_optimizer.build(OptimizerRecord("adamw"))}
     for number, method in enumerate(program.manifest.methods):
@@ -75,11 +75,6 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
     properties = {_FROZEN_HASH: program.manifest.frozen_hash}
     trained = ort_native.trained_names(program.manifest)
     _write(Path(path), models, _checkpoint(trained, program.state, frozen, properties))
-
-
-def _is_weight(name: str, array: Array) -> bool:
-    """Shapes, axes and scalars stay in the graphs, where the runtime needs them to be constant."""
-    return array.size > 16 or array.ndim > 1 or ("." in name and array.dtype != np.int64)
 
 
 def _tie(manifest_text: bytes, file: str) -> str:

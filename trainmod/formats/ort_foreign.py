@@ -7,7 +7,7 @@ import numpy as np
 from trainmod.arrays import Array
 from trainmod.errors import ArtifactError
 from trainmod.formats import onnx_edit as edit
-from trainmod.formats import ort_guards
+from trainmod.formats import ort_gradient_shapes, ort_guards
 from trainmod.formats.blob import Blob, copied, is_view, settled
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 from trainmod.formats.onnx_graphs import LoadedProgram, Runnable
@@ -39,6 +39,8 @@ def program(
     _make_distinct(graph, gradients, tensors, {port.name for port in outputs})
     updates = _statistics(graph, checkpoint.frozen)
     ranges = ort_guards.guard(graph, inputs, tensors)
+    ort_gradient_shapes.fit_gradients(model, [port.name for port in outputs], tensors)
+    ort_gradient_shapes.forget_sizes(graph)
     runnable = Runnable(model, _same(inputs), _same(outputs), gradients, updates)
 
     evaluations = {}
@@ -52,6 +54,7 @@ def program(
         eval_inputs = _user_inputs(eval_graph, tensors, eval_file)
         eval_outputs = tuple(edit.port_of(info, eval_file) for info in eval_graph.output)
         ranges += ort_guards.guard(eval_graph, eval_inputs, tensors)
+        ort_gradient_shapes.forget_sizes(eval_graph)
         evaluations[METHOD] = Runnable(eval_model, _same(eval_inputs), _same(eval_outputs))
 
     state = copied({fqn: tensors[fqn] for fqn in (*gradients, *updates)}, blobs)

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainmod.arrays import Array
 from trainmod.formats import onnx_edit as edit
+from trainmod.formats.blob import MAP_ABOVE, SMALL
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 from trainmod.formats.onnx_file import tables_disagree
 from trainmod.formats.onnx_graphs import OnnxProgram, Runnable
@@ -25,6 +26,7 @@ RESET = "lazy_reset_grad"
 # What the graph proper reads a buffer as, and what it writes the buffer's new value to.
 _OLD, _NEW = "trainmod/old/", "trainmod/new/"
 _TRUE = "trainmod/true"
+_QUANTISED = ("int8", "uint8", "float16")
 
 
 def trained_names(manifest: Manifest) -> list[str]:
@@ -35,6 +37,28 @@ def trained_names(manifest: Manifest) -> list[str]:
 def stored_ports(manifest: Manifest) -> list[Port]:
     """The state as the checkpoint holds it: the Module can update only float32."""
     return [Port(port.name, port.shape, "float32") for port in manifest.state]
+
+
+def checkpointed(constants: Mapping[str, Array]) -> dict[str, Array]:
+    """The constants that go in the checkpoint, as frozen parameters. The rest go in the graphs.
+
+    The Module copies all its parameters to or from a flat buffer only if all are float32. So other
+    types stay out, unless repeating them in each graph would cost too much: a quantised base is
+    there to be small.
+    """
+    others = [array for array in constants.values() if array.dtype != np.float32]
+    quantised = sum(array.nbytes for array in others if array.dtype.name in _QUANTISED)
+    only_float32 = quantised <= SMALL and sum(array.nbytes for array in others) <= MAP_ABOVE
+    return {
+        name: array
+        for name, array in constants.items()
+        if _is_weight(name, array) and (array.dtype == np.float32 or not only_float32)
+    }
+
+
+def _is_weight(name: str, array: Array) -> bool:
+    """Shapes, axes and scalars stay in the graphs, where the runtime needs them to be constant."""
+    return array.size > 16 or array.ndim > 1 or ("." in name and array.dtype != np.int64)
 
 
 def wrap(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> list[ModelProto]:

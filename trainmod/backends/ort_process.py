@@ -1,0 +1,59 @@
+"""What becomes of ONNX Runtime's sessions when the process forks or exits."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import weakref
+from typing import Protocol
+
+from trainmod.errors import StateError
+
+
+class Holder(Protocol):
+    def _forget_sessions(self) -> None: ...
+
+
+# Every live session, and every module that keeps some.
+sessions: weakref.WeakSet[object] = weakref.WeakSet()
+holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+
+_device_process: int | None = None
+
+
+def claim_devices() -> None:
+    """Note that this process uses a device, or raise if one that it was forked from did."""
+    global _device_process
+    if _device_process not in (None, os.getpid()):
+        raise StateError(
+            "this process was forked from one that had used a provider other than the CPU's, and "
+            "a device's driver does not survive a fork. Start the process with multiprocessing's "
+            "'spawn' method, and load the artifact there."
+        )
+    _device_process = os.getpid()
+
+
+def _forget_sessions() -> None:
+    for holder in list(holders):
+        holder._forget_sessions()
+
+
+def _after_fork() -> None:
+    # Freeing a session waits for its threads, which a child does not have. A reference that
+    # nothing owns keeps it from being freed even at exit.
+    for session in list(sessions):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    sessions.clear()
+    _forget_sessions()
+
+
+def _at_exit() -> None:
+    # A device's session crashes if the interpreter's teardown frees it after the runtime's state.
+    if _device_process is not None:
+        _forget_sessions()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
