@@ -1,8 +1,7 @@
 """Each layer of the table gives PyTorch's outputs and gradients, for its weights and its inputs.
 
 A family is exported as one model, which is quicker than a row at a time, and a failure is then
-narrowed down to its rows. Where a layer draws random numbers, eager PyTorch draws others, so
-`verify` is the only judge: it runs PyTorch on the artifact's own draws.
+narrowed down to its rows. Where a layer draws random numbers, PyTorch is given the artifact's.
 """
 
 import copy
@@ -17,17 +16,19 @@ from torch.utils._pytree import tree_leaves
 import trainmod
 from tests.exporter import layers
 from tests.exporter.layers import FAMILIES, B, Data, Floats, H, L, W
+from tests.exporter.same_draws import SameDraws
 from tests.support import BACKENDS, SUFFIXES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+SEED = 5
 EXAMPLE = {B: 3, L: 7, H: 7, W: 8}
 OTHER_SIZES = ({B: 5, L: 6, H: 10, W: 9}, {B: 2, L: 8, H: 6, W: 6})
 RANGES = {B: (2, 5), L: (5, 8), H: (6, 10), W: (6, 9)}
 
 
 class Scaled(nn.Module):
-    """One row. Each float input is scaled by weights, whose gradients show the input's."""
+    """One row. Each float input is bent by weights, whose gradients show the input's."""
 
     def __init__(self, row):
         super().__init__()
@@ -42,7 +43,9 @@ class Scaled(nn.Module):
         def argument(spec):
             if not isinstance(spec, Floats):
                 return next(inputs) if isinstance(spec, Data) else spec
-            scaled = next(inputs) * next(scales)
+            # Not a plain product, which a normalisation would cancel along with its gradient.
+            x = next(inputs)
+            scaled = x + (2 * x).sin() * next(scales) / 4
             return spec.then(scaled) if spec.then else scaled
 
         args = list(map(argument, self.row.args))
@@ -77,21 +80,19 @@ def assert_close(ours, exact, name):
     np.testing.assert_allclose(ours, exact, 0, 1e-4 * np.abs(exact).max() + 2e-5, err_msg=name)
 
 
-def assert_steps_like_pytorch(module, model, inputs):
+def assert_steps_like_pytorch(module, model, inputs, step):
     """`model` is in float64, and its buffers move along with the module's."""
-    outputs, draws = (
-        module.execute_forward_backward("forward", tree_leaves(inputs)),
-        torch.get_rng_state(),
-    )
-    loss, expected = model(
-        [[x.double() if x.is_floating_point() else x for x in r] for r in inputs]
-    )
+    outputs = module.execute_forward_backward("forward", tree_leaves(inputs))
+    with SameDraws(SEED, step):
+        loss, expected = model(
+            [[x.double() if x.is_floating_point() else x for x in r] for r in inputs]
+        )
     assert [y.shape for y in outputs[1:]] == [y.shape for y in expected]
-    if not torch.equal(draws, torch.get_rng_state()):
-        assert all(np.isfinite(g).all() for g in module.named_gradients().values())
-        return
     model.zero_grad()
     loss.backward()
+    for row in model.rows:
+        sizes = [x.grad.to_dense().abs().max() for x in row.scales or row.parameters()]
+        assert min(sizes) > 2e-4, f"{row.row.layer} has too small a gradient to be checked"
     for i, (ours, exact) in enumerate(zip(outputs[1:], expected, strict=True)):
         assert_close(ours, exact, f"output {i}")
     for name, gradient in module.named_gradients().items():
@@ -106,9 +107,9 @@ def check(rows, path, dynamic):
     shapes = dynamic_shapes(rows) if dynamic else None
     trainmod.export(model, (example,), path, dynamic_shapes=shapes)
     reference = copy.deepcopy(model).double()
-    with trainmod.load(path) as module:
-        for sizes in OTHER_SIZES if dynamic else [EXAMPLE]:
-            assert_steps_like_pytorch(module, reference, batch(rows, sizes))
+    with trainmod.load(path, seed=SEED, threads=1) as module:
+        for step, sizes in enumerate(OTHER_SIZES if dynamic else [EXAMPLE]):
+            assert_steps_like_pytorch(module, reference, batch(rows, sizes), step)
 
 
 def check_together(rows, backend, folder, dynamic):

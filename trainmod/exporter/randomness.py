@@ -1,7 +1,6 @@
 """PyTorch's random operators, in terms of one source of uniform numbers.
 
-The tracer's source records a hash in the graph. The verifier's source evaluates that hash, so
-PyTorch runs the original model with the very masks that the artifact draws.
+The tracer's source records a hash of the hidden state in the graph.
 """
 
 from __future__ import annotations
@@ -65,8 +64,10 @@ def _flip(source: Source, x: Tensor, p: Any = 0.5, **_: Any) -> Tensor:
 def _dropout(source: Source, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if p == 1:  # PyTorch draws nothing
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
     keep = _coins(source, x.shape, 1 - p)
-    return x * (keep.to(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)), keep
+    return x * (keep.to(x.dtype) * (1 / (1 - p))), keep
 
 
 def _uniform(source: Source, shape: Any, low: float = 0.0, high: float = 1.0) -> Tensor:
@@ -109,8 +110,8 @@ def _typed(draw: Draw, dtype: torch.dtype, source: Source, shape: Any, *options:
             real, imaginary = ((x - mean) * math.sqrt(0.5) + mean for x in (real, imaginary))
         return torch.complex(real, imaginary).to(dtype)
     if draw is _uniform and dtype.itemsize == 2 and options in ((), (0, 1)):
-        levels = 2 / torch.finfo(dtype).eps
-        return ((source(shape, False) * levels).floor() / levels).to(dtype)  # rounding may give 1
+        rounded = source(shape, False).to(dtype)
+        return rounded.masked_fill(rounded == 1, 0)
     return draw(source, shape, *options).to(dtype)
 
 

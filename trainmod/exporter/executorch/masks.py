@@ -59,15 +59,23 @@ class Selector:
 
     def __init__(self) -> None:
         self._masks: dict[tuple[Value, bool], Value] = {}
+        self._kept: dict[tuple[Value, Value, bool], Value] = {}
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         terms = [
-            raw("mul_bits", x, self._mask(condition, truth))
+            self._keep(x, condition, truth)
             for x, truth in ((a, True), (b, False))
             if ops.scalar_of(x) != 0
         ]
         total = functools.reduce(functools.partial(raw, "add_bits"), terms) if terms else a
         return ops.expand(total, ops.broadcast_shapes(condition.shape, a.shape, b.shape))
+
+    def _keep(self, x: Value, condition: Value, truth: bool) -> Value:
+        """`x` where `condition` is `truth`, and 0 elsewhere."""
+        if (others := self._kept.get((x, condition, not truth))) is not None:
+            return raw("sub_bits", x, others)
+        kept = self._kept[x, condition, truth] = raw("mul_bits", x, self._mask(condition, truth))
+        return kept
 
     def _mask(self, condition: Value, truth: bool) -> Value:
         """The integer 1 where `condition` is `truth`, and 0 elsewhere."""

@@ -1,4 +1,4 @@
-"""Max pooling and its gradient. Of equal entries the first wins, as in PyTorch, and NaN beats all."""
+"""Max pooling and its gradient. Of equal entries the first wins, and NaN beats all others."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _shares(taps: list[Value], gradient: Value) -> list[Value]:
         return [gradient]
     first, second = _winner(taps[:half]), _winner(taps[half:])
     second_wins = ops.or_(ops.lt(first, second), ops.unary("isnan", second))
-    earlier, later = ops.where(second_wins, 0.0, gradient), ops.where(second_wins, gradient, 0.0)
+    later, earlier = ops.where(second_wins, gradient, 0.0), ops.where(second_wins, 0.0, gradient)
     return _shares(taps[:half], earlier) + _shares(taps[half:], later)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -37,7 +38,9 @@ def trunc(x: Value) -> Value:
 
 def atan2(y: Operand, x: Operand) -> Value:
     y, x = ops.as_value(y, FLOAT), ops.as_value(x, FLOAT)
-    angle = ops.unary("atan", ops.where(ops.eq(y, 0.0), 0.0, ops.div(y, x)))
+    # On a diagonal the quotient may be 0 / 0, or that of two infinities.
+    diagonal = ops.mul(ops.unary("sign", y), ops.unary("sign", x))
+    angle = ops.unary("atan", ops.where(ops.eq(ops.abs_(y), ops.abs_(x)), diagonal, ops.div(y, x)))
     return ops.where(
         ops.lt(x, 0.0), ops.add(angle, ops.where(ops.lt(y, 0.0), -math.pi, math.pi)), angle
     )
@@ -82,8 +85,17 @@ def _log2(x: Value) -> Value:
 def hypot(a: Value, b: Value) -> Value:
     # Scaled, so that the squares neither overflow nor vanish.
     scale = ops.clamp(ops.maximum(ops.abs_(a), ops.abs_(b)), 1e-30, 1e30)
-    a, b = ops.div(a, scale), ops.div(b, scale)
-    return ops.mul(ops.sqrt(ops.add(ops.mul(a, a), ops.mul(b, b))), scale)
+    u, v = ops.div(a, scale), ops.div(b, scale)
+    return ops.mul(ops.sqrt(ops.add(ops.mul(u, u), ops.mul(v, v))), scale)
+
+
+def _hypot_of_any(a: Value, b: Value) -> Value:
+    """An infinite side decides it, even if the other is NaN."""
+    return ops.where(ops.or_(_is_infinite(a), _is_infinite(b)), math.inf, hypot(a, b))
+
+
+def _is_infinite(x: Value) -> Value:
+    return ops.eq(ops.abs_(ops.cast(x, FLOAT)), math.inf)
 
 
 def rounded_to(x: Value, bits: int) -> Value:
@@ -144,7 +156,7 @@ _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     "angle": lambda x: ops.where(ops.lt(x, 0), math.pi, ops.mul(ops.unary("sign", x), 0.0)),
     "log1p": _log1p,
     "expm1": _expm1,
-    "isinf": lambda x: ops.eq(ops.abs_(ops.cast(x, FLOAT)), math.inf),
+    "isinf": _is_infinite,
     "signbit": lambda x: ops.or_(ops.lt(x, 0), ops.lt(ops.div(1.0, x), 0.0)),
     "floor": lambda x: ops.floor(x) if x.dtype == FLOAT else x,
     "ceil": lambda x: ops.unary("ceil", x) if x.dtype == FLOAT else x,
@@ -158,7 +170,7 @@ _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
     "gt": lambda a, b: ops.lt(b, a),
     "ge": lambda a, b: ops.le(b, a),
     "atan2": atan2,
-    "hypot": hypot,
+    "hypot": _hypot_of_any,
     "fmax": _unless_nan("maximum"),
     "fmin": _unless_nan("minimum"),
     "fmod": lambda a, b: _rest(a, b, "trunc"),
@@ -235,12 +247,12 @@ def power(out: Result, x: Operand, exponent: Operand) -> Value:
     if size == 0:
         return ops.full(out.shape, 1, out.dtype)
     # A general power is many times slower than these on every runtime.
-    if size > 4 or size % 0.5:
-        return power(out, x, ops.as_value(exponent, FLOAT))
-    factors = [x] * int(size) + [ops.sqrt(x)] * (size % 1 != 0)
-    result = factors[0]
-    for factor in factors[1:]:
-        result = ops.mul(result, factor)
+    if size == 0.5:
+        result = ops.sqrt(x)
+    elif size in (1, 2, 3, 4):
+        result = functools.reduce(ops.mul, [x] * int(size))
+    else:
+        return ops.power(x, float(exponent))
     return ops.div(1.0, result) if exponent < 0 else result
 
 
