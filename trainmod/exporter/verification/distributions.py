@@ -27,19 +27,31 @@ class Distributions:
     def __init__(self) -> None:
         self._met: set[Hashable] = set()
         self._ties = np.random.default_rng(0)
-        self._generator = torch.Generator().manual_seed(0)
+        self._state = torch.Generator().manual_seed(0).get_state()
 
     def fits(
         self, func: Any, args: Any, kwargs: Any, values: Array, resamples: Iterator[Array]
     ) -> bool:
+        """Whether `values`, and `resamples` of them, are spread as the results of this call are."""
+        # Not every overload takes a generator.
+        state = torch.get_rng_state()
+        torch.set_rng_state(self._state)
+        try:
+            return self._fits(func, args, kwargs, values, resamples)
+        finally:
+            self._state = torch.get_rng_state()
+            torch.set_rng_state(state)
+
+    def _fits(
+        self, func: Any, args: Any, kwargs: Any, values: Array, resamples: Iterator[Array]
+    ) -> bool:
         samples = [values]
-        kind = (
-            func,
-            *(x.shape if isinstance(x, Tensor) else repr(x) for x in args[_fills(func) :]),
-        )
+        kind = (func, *(x for x in args if isinstance(x, int | float)))
         if kind not in self._met:
             self._met.add(kind)
-            samples += itertools.islice(resamples, min(_ENOUGH // values.size, _MOST_RESAMPLES))
+            samples += itertools.islice(
+                resamples, min(_ENOUGH // max(values.size, 1), _MOST_RESAMPLES)
+            )
         if not all(np.isfinite(x).all() for x in samples):
             return bool(not np.isfinite(self._theirs(func, args, kwargs, values.size)).all())
         ranks = []
@@ -62,14 +74,7 @@ class Distributions:
             args = (args[0].new_empty(shape), *args[1:])
         kwargs = {name: None if name == "generator" else x for name, x in kwargs.items()}
         kwargs |= {"out": torch.empty_like(kwargs["out"])} if "out" in kwargs else {}
-        # Not every overload takes a generator.
-        state = torch.get_rng_state()
-        torch.set_rng_state(self._generator.get_state())
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            self._generator.set_state(torch.get_rng_state())
-            torch.set_rng_state(state)
+        result = func(*args, **kwargs)
         result = torch.view_as_real(result) if result.is_complex() else result
         return result.reshape(-1)[:most].float().numpy(force=True)
 

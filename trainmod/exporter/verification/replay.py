@@ -33,7 +33,7 @@ class Draw(Protocol):
     def values(self) -> Array: ...
 
     def resamples(self) -> Iterator[Array]:
-        """Its values with other seeds, and the same operands."""
+        """More values from its formula, with the same operands."""
 
 
 # From the inputs and the state by name, and the dynamic sizes.

@@ -46,7 +46,7 @@ class Subject:
         if missing := [name for name in self.capture if name not in captured]:
             raise ExportError(f"the captured submodule {missing[0]!r} is not called")
         fields = _fields(result)
-        if fields and "loss" in fields:
+        if fields and "loss" in fields and all(isinstance(name, str) for name in fields):
             result = [fields.pop("loss"), *fields.values()]
         return [*leaves(result), *(captured[name] for name in dict.fromkeys(self.capture))]
 

@@ -42,7 +42,7 @@ class Case:
 
 
 @dataclass
-class Call:
+class Attempt:
     """One call of a sequence: all that is needed to make it again, and how it went."""
 
     case: Case
@@ -96,12 +96,12 @@ class Trials:
             self._live[name][...] = array
         self._weights_seed = None
 
-    def run(self, lead: int, cases: Sequence[Case]) -> list[Call]:
+    def run(self, lead: int, cases: Sequence[Case]) -> list[Attempt]:
         """Make `lead` steps on the example, of which only gross errors count, and then `cases`."""
         for name, array in self._first.items():
             if name != RANDOM_STATE:
                 self._live[name][...] = array
-        calls: list[Call] = []
+        calls: list[Attempt] = []
         with eagerly(self._subject, torch.float64 if self._is_double else torch.float32) as oracle:
             for case in [*[Case(self._example, False)] * lead, *cases]:
                 if case.evaluate and calls and not calls[-1].case.evaluate:
@@ -109,7 +109,7 @@ class Trials:
                 seed = next(self._seeds)
                 weights_seed = calls[-1].weights_seed if case.evaluate and calls else seed
                 buffers = {name: self._live[name].copy() for name in self._buffers}
-                calls.append(Call(case, seed, weights_seed, buffers))
+                calls.append(Attempt(case, seed, weights_seed, buffers))
                 self._first_opinion(oracle, calls[-1], is_lead=len(calls) <= lead)
         if any(call.doubts for call in calls):
             self._second_opinion(calls)
@@ -117,7 +117,7 @@ class Trials:
             call.misses = [miss for miss in call.misses if miss.is_far_off]
         return calls
 
-    def _first_opinion(self, oracle: Oracle, call: Call, is_lead: bool) -> None:
+    def _first_opinion(self, oracle: Oracle, call: Attempt, is_lead: bool) -> None:
         is_example = call.case.batch is self._example
         try:
             theirs = self._ask(oracle, call, distributions=self._distributions)
@@ -168,7 +168,7 @@ class Trials:
             if counts or not (call.is_finite or call.case.evaluate):
                 call.doubts[quantity] = array.copy(), other.copy()
 
-    def _second_opinion(self, calls: list[Call]) -> None:
+    def _second_opinion(self, calls: list[Attempt]) -> None:
         """Make the calls again in the other precision, to learn how much is rounding."""
         last = max(i for i, call in enumerate(calls) if call.doubts)
         try:
@@ -186,8 +186,8 @@ class Trials:
             call.doubts = {}
 
     def _judge(
-        self, calls: list[Call], floats: torch.dtype, jitter: bool
-    ) -> list[tuple[Call, Miss]]:
+        self, calls: list[Attempt], floats: torch.dtype, jitter: bool
+    ) -> list[tuple[Attempt, Miss]]:
         verdicts = []
         with eagerly(self._subject, floats) as oracle:
             for call in calls:
@@ -216,7 +216,7 @@ class Trials:
     def _ask(
         self,
         oracle: Oracle,
-        call: Call,
+        call: Attempt,
         *,
         jitter: bool = False,
         distributions: Distributions | None = None,
