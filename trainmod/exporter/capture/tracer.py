@@ -57,7 +57,7 @@ class Tracer(TorchDispatchMode):
         self.values_read: dict[str, Location] = {}
         # Every error that an operator raised. The model's code may have caught it and gone on.
         self.raised: list[tuple[Exception, Location]] = []
-        # Each random operator that was called, and what it returned.
+        # Each random operator that was called, and what it returned and then wrote to.
         self.draws: list[tuple[OpOverload, list[Value]]] = []
 
     def bind(self, tensor: Tensor, value: Value) -> Cell:
@@ -104,7 +104,9 @@ class Tracer(TorchDispatchMode):
         if (draw := randomness.DRAWS.get(func)) is not None:
             with self:
                 drawn = draw(self._uniform, *args, **kwargs)
-            self.draws.append((func, [self.read(x) for x in tree_leaves(drawn)]))
+            pairs = zip(args, func._schema.arguments, strict=False)
+            written = [x for x, a in pairs if a.alias_info and a.alias_info.is_write]
+            self.draws.append((func, [self.read(x) for x in (*tree_leaves(drawn), *written)]))
             return drawn
         if (fixed := selections.resolve(func, args, kwargs, self._contents)) is not None:
             with self:
