@@ -375,6 +375,11 @@ def new_parameter(m, h):
     return h * m.gain
 
 
+def starts_an_average(m, h):
+    m.average = h.detach() if m.average is None else (m.average + h.detach()) / 2
+    return h + m.average
+
+
 def overlapping(m):
     both = torch.zeros(6)
     m.mean = both[:4]
@@ -399,6 +404,7 @@ REFUSED = {
     "through .numpy": does(lambda m, h: m.mean.numpy().fill(1)),
     "new Parameter.*b.bias": does(lambda m, h: setattr(m.b, "bias", nn.Parameter(m.b.bias * 2))),
     "new Parameter.*gain": (nothing, new_parameter),
+    "cases.x.average": (lambda m: m.register_buffer("average", None), starts_an_average),
     "sets it to None": does(lambda m, h: setattr(m.b, "bias", None)),
     "only in eval mode": does(lambda m, h: m.training or m.mean.add_(1)),
     "caught.*float": catches(lambda h: float(h.max())),

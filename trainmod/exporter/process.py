@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from trainmod.exporter.capture.location import is_users
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -73,6 +75,7 @@ class _Flag:
 def replaced_here(owner: Any, name: str, replacement: Callable[..., Any] | bool) -> Iterator[None]:
     """Replace a function or a flag of a module or class. Other threads get the original."""
     original, here = getattr(owner, name), _Here()
+    is_own = name in vars(owner)
     patch: Any
     if isinstance(replacement, bool):
         patch = _Flag(here, replacement, original)
@@ -87,7 +90,34 @@ def replaced_here(owner: Any, name: str, replacement: Callable[..., Any] | bool)
         yield
     finally:
         here.close()
-        setattr(owner, name, original)
+        if is_own:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+def _is_compiling() -> bool:
+    return bool(globals()["_is_compiling_flag"])
+
+
+def _is_exporting() -> bool:
+    return bool(globals()["_is_exporting_flag"])
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Make torch's `is_compiling` and `is_exporting` true in this thread.
+
+    Libraries import those functions by name, and need real bools of them. So each keeps its
+    identity and its globals, and gets code that converts the flag.
+    """
+    with contextlib.ExitStack() as stack:
+        for name, answer in (("is_compiling", _is_compiling), ("is_exporting", _is_exporting)):
+            function = getattr(torch.compiler, name)
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = answer.__code__
+            stack.enter_context(replaced_here(torch.compiler, f"_{name}_flag", True))
+        yield
 
 
 @contextlib.contextmanager

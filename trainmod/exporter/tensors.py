@@ -26,6 +26,15 @@ def widened(dtype: torch.dtype, floats: torch.dtype = torch.float32) -> torch.dt
     return floats if dtype.is_floating_point else dtype
 
 
+def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and then buffers, a tied one under its first name alone."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def half_types(model: torch.nn.Module) -> set[torch.dtype]:
+    return {x.dtype for x in named_tensors(model).values()} & {torch.float16, torch.bfloat16}
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """C-ordered. It shares the tensor's memory where it can, so it must not be written to."""
     if tensor.is_complex() and not tensor.requires_grad:

@@ -9,11 +9,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainmod.errors import ExportError
-from trainmod.exporter.borrowing import named_tensors
 from trainmod.exporter.ir import ops
 from trainmod.exporter.ir.evaluate import Array
 from trainmod.exporter.ir.value import Value
-from trainmod.exporter.tensors import to_array
+from trainmod.exporter.tensors import named_tensors, to_array
 
 
 class Weights:

@@ -15,7 +15,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from trainmod.errors import ExportError
 from trainmod.exporter import process, randomness
-from trainmod.exporter.borrowing import half_types, named_tensors
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture import backward, reading
 from trainmod.exporter.capture.interception import Interception
@@ -27,7 +26,7 @@ from trainmod.exporter.capture.updates import Changes, places_of
 from trainmod.exporter.composites import substituted
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.snapshot import Snapshot, preserved
-from trainmod.exporter.tensors import numpy_dtype, widened
+from trainmod.exporter.tensors import half_types, named_tensors, numpy_dtype, widened
 
 # Entered just around a call and its backward pass: (the state before it, the tracer, eval mode).
 Around = Callable[[Snapshot, Tracer, bool], contextlib.AbstractContextManager[Any]]
@@ -228,8 +227,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
         # Libraries check these flags to leave out shortcuts that read a tensor's value.
-        process.replaced_here(torch.compiler, "_is_compiling_flag", True),
-        process.replaced_here(torch.compiler, "_is_exporting_flag", True),
+        process.compiling(),
         substituted(),
         symbols.keeping_len_dynamic(),
         enable_python_dispatcher(),
