@@ -49,7 +49,7 @@ def _backends() -> dict[str, Any]:
 def _backends_text(report: Mapping[str, Any]) -> Iterable[str]:
     for name, entry in report.items():
         if entry["available"]:
-            yield f"{name:<22}available: trains {backends.BACKENDS[name].reads}"
+            yield f"{name:<22}available: trains {backends.trains(name)}"
         else:
             yield f"{name:<22}missing: {entry['problem']}"
 

@@ -29,9 +29,6 @@ WEIGHTS = {
 
 def generate(folder, operators, *, opset=14, named=True, declared=None, scalar_loss=True):
     """Artifacts whose loss sums the squares of each operator's result."""
-    programs.training_api()
-    from onnxruntime.training import artifacts
-
     nodes = []
 
     def op(kind, *inputs, output=None, **attributes):
@@ -60,10 +57,17 @@ def generate(folder, operators, *, opset=14, named=True, declared=None, scalar_l
         [numpy_helper.from_array(a, n) for n, a in (WEIGHTS | {"one": np.float32(1)}).items()],
         value_info=[info(name, 1, shape) for name, shape in (declared or {}).items()],
     )
+    return write_artifacts(folder, graph, list(WEIGHTS), opset)
+
+
+def write_artifacts(folder, graph, trained, opset=14):
+    programs.training_api()
+    from onnxruntime.training import artifacts
+
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)  # it leaves a temporary model there
-        artifacts.generate_artifacts(model, requires_grad=list(WEIGHTS), artifact_directory=folder)
+        artifacts.generate_artifacts(model, requires_grad=trained, artifact_directory=folder)
     return folder
 
 
@@ -118,3 +122,51 @@ def test_a_gradient_that_cannot_be_mended_is_refused(tmp_path, renamed):
     assert_true_gradients(module, ["Add"], batch((3, 5), (3, 5)))
     with pytest.raises(trainmod.ArtifactError, match="does not have the shape"):
         module.execute_forward_backward("forward", batch((3, 5), (1, 5)))
+
+
+F = torch.nn.functional
+POOLS = [
+    ("MaxPool", {}, lambda x: F.max_pool2d(x, 3, 2)),
+    ("MaxPool", {"pads": [1] * 4}, lambda x: F.max_pool2d(x, 3, 2, 1)),
+    ("AveragePool", {}, lambda x: F.avg_pool2d(x, 3, 2)),
+    ("AveragePool", {"ceil_mode": 1}, lambda x: F.avg_pool2d(x, 3, 2, ceil_mode=True)),
+    ("AveragePool", {"pads": [1] * 4}, lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
+    ("AveragePool", {"pads": [1] * 4, "count_include_pad": 1}, lambda x: F.avg_pool2d(x, 3, 2, 1)),
+    (
+        "AveragePool",
+        {"auto_pad": "SAME_UPPER", "count_include_pad": 1},
+        lambda x: F.avg_pool2d(F.pad(x, (x.shape[3] % 2, 1, x.shape[2] % 2, 1)), 3, 2),
+    ),
+]
+
+
+@pytest.mark.parametrize("declared", [["batch", 2, "height", "width"], [1, 2, 6, 7]], ids=str)
+def test_pooling_gets_its_true_gradient_at_any_size(tmp_path, declared):
+    node, info = helper.make_node, helper.make_tensor_value_info
+    nodes, scales = [], {}
+    for n, (kind, attributes, _) in enumerate(POOLS):
+        scales[f"w{n}"] = RANDOM.uniform(0.5, 1.5, (2, 1, 1)).astype(np.float32)
+        nodes += [
+            node("Mul", ["x", f"w{n}"], [f"x{n}"]),
+            node(kind, [f"x{n}"], [f"y{n}"], kernel_shape=[3, 3], strides=[2, 2], **attributes),
+            node("Mul", [f"y{n}", f"y{n}"], [f"square{n}"]),
+            node("ReduceMean", [f"square{n}"], [f"mean{n}"], keepdims=0),
+            node("Add", [f"mean{n}", f"sum{n - 1}" if n else "zero"], [f"sum{n}"]),
+        ]
+    graph = helper.make_graph(
+        nodes,
+        "model",
+        [info("x", 1, ["batch", 2, "height", "width"])],
+        [info(nodes[-1].output[0], 1, [])],
+        [numpy_helper.from_array(a, n) for n, a in (scales | {"zero": np.float32(0)}).items()],
+        value_info=[info(f"x{n}", 1, declared) for n in range(len(POOLS))],
+    )
+    module = trainmod.load(write_artifacts(tmp_path, graph, list(scales)), threads=1)
+    for shape in [(1, 2, 6, 7), (3, 2, 9, 8)]:
+        x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        module.execute_forward_backward("forward", (x,))
+        for n, (*_, pool) in enumerate(POOLS):
+            scale = torch.tensor(scales[f"w{n}"], requires_grad=True)
+            pool(torch.tensor(x) * scale).square().mean().backward()
+            gradient = module.named_gradients()[f"w{n}"]
+            assert_allclose(gradient, scale.grad, rtol=1e-4, err_msg=str(POOLS[n][:2]))

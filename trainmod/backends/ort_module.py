@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends import Options, ort_process
-from trainmod.backends.ort_session import Session, check_providers
+from trainmod.backends.ort_session import Session, check_providers, chosen_devices
 from trainmod.errors import InputError
 from trainmod.formats import atomic, onnx_inference
 from trainmod.formats import onnx_edit as edit
@@ -42,6 +42,8 @@ class OrtModule(TrainingModule):
         super().__init__(
             program.manifest, joint, buffers, seed=options.seed, eval_inputs=program.eval_inputs
         )
+        if chosen_devices(options):
+            self._lock = ort_process.device_lock
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         session, updates = self._steps.get(method) or self._prepare_step(method)

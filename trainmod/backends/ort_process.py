@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import threading
 import weakref
 from typing import Protocol
 
@@ -19,6 +20,8 @@ class Holder(Protocol):
 sessions: weakref.WeakSet[object] = weakref.WeakSet()
 holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 
+# WebGPU's sessions share one queue, which two threads must not use at once.
+device_lock = threading.RLock()
 _device_process: int | None = None
 
 
@@ -40,6 +43,8 @@ def _forget_sessions() -> None:
 
 
 def _after_fork() -> None:
+    global device_lock
+    device_lock = threading.RLock()
     # Freeing a session waits for its threads, which a child does not have. A reference that
     # nothing owns keeps it from being freed even at exit.
     for session in list(sessions):

@@ -50,7 +50,7 @@ def check_providers(providers: Sequence[Any] | None) -> None:
             )
 
 
-def _devices(options: Options) -> list[str]:
+def chosen_devices(options: Options) -> list[str]:
     """The names of the chosen providers, other than the CPU's."""
     names = [entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()]
     return [name for name in names if name != _CPU]
@@ -113,7 +113,7 @@ def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, A
 
 def _open(model: bytes, options: Options, grain: int | None) -> Any:
     ort = ort_runtime.runtime()
-    providers, devices = list(options.providers or [_CPU]), _devices(options)
+    providers, devices = list(options.providers or [_CPU]), chosen_devices(options)
     if devices:
         ort_process.claim_devices()
     try:
@@ -151,7 +151,7 @@ class Session:
     ) -> None:
         names = [runnable.inputs[port.name] for port in inputs]
         declared = dict(zip(names, inputs, strict=True))
-        on_device = bool(_devices(options))
+        on_device = bool(chosen_devices(options))
         model, needed = edit.pruned(runnable.model, [*outputs, *filled])
         probes = add_probes(model.graph, [*names, *program.state]) if on_device else {}
         probed = {name: aligned_zeros((3,), np.int64) for name in probes}

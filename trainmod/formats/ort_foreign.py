@@ -7,7 +7,7 @@ import numpy as np
 from trainmod.arrays import Array
 from trainmod.errors import ArtifactError
 from trainmod.formats import onnx_edit as edit
-from trainmod.formats import ort_gradient_shapes, ort_guards
+from trainmod.formats import ort_gradient_shapes, ort_guards, ort_pool_gradients
 from trainmod.formats.blob import Blob, copied, is_view, settled
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 from trainmod.formats.onnx_graphs import LoadedProgram, Runnable
@@ -39,6 +39,7 @@ def program(
     _make_distinct(graph, gradients, tensors, {port.name for port in outputs})
     updates = _statistics(graph, checkpoint.frozen)
     ranges = ort_guards.guard(graph, inputs, tensors)
+    ort_pool_gradients.replace_pool_gradients(graph, file)
     ort_gradient_shapes.fit_gradients(model, [port.name for port in outputs], tensors)
     ort_gradient_shapes.forget_sizes(graph)
     runnable = Runnable(model, _same(inputs), _same(outputs), gradients, updates)

@@ -34,7 +34,7 @@ _SUMS = ("ReduceSum", "ReduceSumTraining")
 _SAME_SHAPES = (
     *("ReluGrad", "LeakyReluGrad", "SigmoidGrad", "TanhGrad", "GeluGrad", "FastGeluGrad"),
     *("QuickGeluGrad", "BiasGeluGrad_dX", "BiasFastGeluGrad_dX", "DropoutGrad"),
-    *("SoftmaxGrad", "SoftmaxGrad_13", "LogSoftmaxGrad", "LogSoftmaxGrad_13", "MaxPoolGrad"),
+    *("SoftmaxGrad", "SoftmaxGrad_13", "LogSoftmaxGrad", "LogSoftmaxGrad_13"),
     *("LayerNormalizationGrad", "SimplifiedLayerNormalizationGrad", "BatchNormalizationGrad"),
 )
 
