@@ -128,7 +128,9 @@ def test_another_thread_sees_nothing_of_a_trace(tmp_path, capsys):
             Normal(0.0, -1.0)
         with pytest.raises(UserWarning):
             warnings.warn("from another thread", stacklevel=1)
-        print(torch.compiler.is_compiling() | False, type(torch.ones(2)).__name__, len(torch.ones(2)))
+        print(
+            torch.compiler.is_compiling() | False, type(torch.ones(2)).__name__, len(torch.ones(2))
+        )
 
     def during():
         assert torch.compiler.is_compiling() is True
