@@ -11,13 +11,14 @@ from trainmod.errors import ExportError
 from trainmod.exporter import passes
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.joint import Trace
+from trainmod.exporter.capture.sizing import sized_trace
 from trainmod.exporter.capture.symbols import Symbols
-from trainmod.exporter.capture.watching import watched_trace
 from trainmod.exporter.drawn import TracedDraws
 from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
 from trainmod.exporter.ir.program import Method, Program
 from trainmod.exporter.ir.value import FLOAT, Value, rewrite, walk
+from trainmod.exporter.passes.empty_sizes import without_empty_operands
 from trainmod.exporter.size_conditions import size_conditions
 from trainmod.exporter.weights import Weights, fingerprint
 from trainmod.formats.manifest import RANDOM_STATE, Manifest, MethodManifest, Port
@@ -35,7 +36,7 @@ class Request:
 def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded: bool) -> Program:
     """With `bounded`, every dynamic dimension gets a greatest size."""
     weights = Weights({name: request.call.model for name, request in requests.items()})
-    traces = {name: watched_trace(r.call, weights.leaves) for name, r in requests.items()}
+    traces = {name: sized_trace(r.call, weights) for name, r in requests.items()}
     updated = {name for training, _, _ in traces.values() for name in training.updates}
     graphs = []
     for training, evaluation, _ in traces.values():
@@ -61,6 +62,7 @@ def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded:
         described[name] = _describe(
             requests[name], methods[name], training, evaluation, symbols, bounded
         )
+        methods[name] = without_empty_operands(methods[name], described[name])
 
     arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
     state = {n: arrays[n] for m in described.values() for n in m.parameters + m.buffers}

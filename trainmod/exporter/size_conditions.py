@@ -1,6 +1,6 @@
 """What a graph needs of its dynamic sizes for every slice and shape in it to exist.
 
-Torch traces as if no size were 1, so its own guards let `x[:, 1]` pass unremarked.
+The trace leaves no condition where torch only skipped a shortcut, such as for an empty tensor.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir.samples import Samples
 from trainmod.exporter.ir.value import Value, walk
 from trainmod.extents import Extent
 
@@ -24,11 +25,16 @@ def size_conditions(roots: Sequence[Value], bounds: dims.Bounds) -> list[Extent]
             margins += (size for pair in value["pads"] for size in pair)
         elif value.op == "topk":
             margins.append(value.inputs[0].shape[-1] - value.shape[-1])
+        elif value.op in ("amax", "amin"):
+            margins += (value.inputs[0].shape[axis] - 1 for axis in value["axes"])
+        elif value.op == "argmax":
+            margins.append(value.inputs[0].shape[value["axis"]] - 1)
+    samples = Samples(bounds)
     conditions: list[Extent] = []
     for margin in dict.fromkeys(dims.shape_of(margins)):
         if dims.is_static(margin):
             continue
-        shortfall = dims.upper_bound(-margin, bounds)
+        shortfall = samples.greatest(-margin)
         if shortfall is None or shortfall > 0:
             constant, rest = margin.as_coeff_Add()
             conditions.append(("<=", -int(constant), dims.to_extent(rest)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,14 +9,16 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.dynamic_shapes import Dim as ExportDim
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _StaticDim
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from trainmod.errors import ExportError
-from trainmod.exporter.capture.location import is_users
+from trainmod.exporter.capture import sized_calls
+from trainmod.exporter.capture.questions import Environment, Generality
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir.evaluate import Array
+from trainmod.exporter.ir.samples import Samples
 from trainmod.extents import Extent
 
 _UNBOUNDED = 1 << 62
@@ -26,13 +27,23 @@ _UNBOUNDED = 1 << 62
 class Symbols:
     """The dynamic dimensions of one method."""
 
-    def __init__(self) -> None:
-        self.environment = ShapeEnv()
-        self._sizes: dict[str, torch.SymInt] = {}
+    def __init__(
+        self,
+        generality: Generality = Generality.FULL,
+        hints: Mapping[str, int] | None = None,
+        fixed: Mapping[str, int] | None = None,
+    ) -> None:
+        """Trace at the sizes in `hints`, not the example's. Those in `fixed` are plain ints."""
+        self.environment = Environment(generality)
+        self.hints = dict(hints or {})
+        self.declared: dict[str, tuple[int, int | None]] = {}
+        self.example_sizes: dict[str, int] = {}
+        # The conditions that stand for the doubts, once those have been tried.
+        self.limits: list[Extent] = []
+        self._fixed = fixed or {}
+        self._sizes: dict[str, Any] = {}
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
         self._may_be_fixed: set[str] = set()
-        self._declared: dict[str, tuple[int, int | None]] = {}
-        self.example_sizes: dict[str, int] = {}
 
     def declare(self, inputs: Mapping[str, tuple[Sequence[int], Any]]) -> dict[str, list[Any]]:
         """Each input's shape for tracing, from its example's shape and dynamic_shapes entry."""
@@ -45,6 +56,11 @@ class Symbols:
         # A derived dimension, such as 2 * frames, comes after the one that it is derived from.
         for (name, axis), spec in sorted(axes.items(), key=lambda x: isinstance(x[1], _DerivedDim)):
             shapes[name][axis] = self._dimension(name, axis, shapes[name][axis], spec)
+        names = {str(theirs): ours.name for theirs, ours in self._ours.items()}
+        self.environment.samples = Samples(
+            {theirs: _widened(*self.declared[ours]) for theirs, ours in names.items()},
+            {theirs: self.hints[ours] for theirs, ours in names.items()},
+        )
         return shapes
 
     def _dimension(self, input_name: str, axis: int, example: int, spec: Any) -> Any:
@@ -80,36 +96,45 @@ class Symbols:
                 f"input, but {where} is {example}. Give sizes that differ different Dims."
             )
         if name not in self._sizes:
-            self._declared[name] = (least, greatest)
+            self.declared[name] = (least, greatest)
             self._sizes[name] = self._new_size(name, example, least, greatest)
         return self._sizes[name]
 
     def _new_size(self, name: str, example: int, least: int, greatest: int | None) -> Any:
-        hint = max(example, 2)  # torch takes a size of 1 to be fixed
+        if name in self._fixed:
+            return self._fixed[name]
+        hint = self.hints.setdefault(name, max(example, 2))  # 1 would take the most shortcuts
         source = ConstantSource(f"{name}_{len(self._sizes)}")
         symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
         self._ours[symbol] = dims.symbol(name, hint)
         size = self.environment.create_symintnode(symbol, hint=hint)
-        self.environment.constrain_symbol_range(
-            symbol, max(least, 2), _UNBOUNDED if greatest is None else max(greatest, 3)
-        )
+        least, greatest = _widened(least, greatest)
+        self.environment.constrain_symbol_range(symbol, least, greatest or _UNBOUNDED)
         return size
 
     @contextlib.contextmanager
     def keeping_len_dynamic(self) -> Iterator[None]:
-        """Python makes an int of what `__len__` returns, so `len(batch)` would fix the size."""
-        original = builtins.len
-        if self._sizes:
-            builtins.len = lambda x: x.shape[0] if type(x) is FakeTensor and x.ndim else original(x)
-        try:
+        """Keep `len`, and the other functions that would make an int of a size, from fixing it."""
+        with sized_calls.keeping_sizes() if self._ours else contextlib.nullcontext():
             yield
-        finally:
-            builtins.len = original
 
     @property
     def eliminated(self) -> int:
-        """How many symbols the traced code has shown to be fixed, or tied to others."""
-        return len(self.environment.replacements)
+        """How many symbols, and clamps of slices, the traced code has shown to be needless."""
+        return len(self.environment.replacements) + self.environment.count_decided()
+
+    def samples(self) -> dict[str, Array]:
+        """Combinations of sizes from the declared ranges, as a column for each dimension."""
+        sizes = self.environment.samples.sizes
+        return {ours.name: sizes[str(theirs)] for theirs, ours in self._ours.items()}
+
+    def formula(self, name: str) -> Extent:
+        """A dimension in terms of those that are left."""
+        return dims.to_extent(self.expression(self._sizes[name]))
+
+    def extent(self, formula: Any) -> Extent:
+        """A formula in torch's symbols, in the names of the dimensions that are left."""
+        return dims.to_extent(self.environment.replace(formula).xreplace(self._ours))
 
     def expression(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt | torch.SymFloat):
@@ -139,9 +164,10 @@ class Symbols:
                     f"the dimension {name!r} was declared dynamic, but the model's code works only "
                     f"when it is {now}{self._fixed_where(size)}. Take sizes from the tensors "
                     "(x.shape[0]) instead of writing numbers, or leave that dimension fixed."
+                    + (" If it branches on a size of 1, pass a larger example." if now == 1 else "")
                 )
             if isinstance(now, sympy.Symbol):
-                least, greatest = self._declared[name]
+                least, greatest = self.declared[name]
                 known_least, known_greatest = result.get(now.name, (1, None))
                 limits = [x for x in (greatest, known_greatest) if x is not None]
                 result[now.name] = (max(least, known_least), min(limits, default=None))
@@ -150,42 +176,33 @@ class Symbols:
         return result
 
     def _fixed_where(self, size: torch.SymInt) -> str:
-        place: Any = self.environment.replacements_slocs.get(size.node._expr)
-        if place is None or not _is_in_users_code(place):
-            return ""
-        return f" (see {place.framework_loc.filename}:{place.framework_loc.lineno})"
+        place = self.environment.replaced_at.get(size.node._expr)
+        return f" (see {place.file}:{place.line})" if place and place.file else ""
 
     def conditions(self) -> tuple[Extent, ...]:
         """What the traced code assumed of the sizes, and every batch must therefore satisfy."""
-        found: dict[Extent, None] = {}
-        for guard in self.environment.guards:
-            condition = self.environment.replace(guard.expr).xreplace(self._ours)
-            is_torchs = not _is_in_users_code(guard.sloc)
-            if not condition.free_symbols or (is_torchs and _only_skips_a_shortcut(condition)):
-                continue
+        facts = [guard.expr for guard in self.environment.guards]
+        # A dimension that turned out to be a formula of others still has its declared range.
+        for theirs, ours in self._ours.items():
+            if not self.environment.replace(theirs).is_Atom:
+                least, greatest = self.declared[ours.name]
+                facts += [theirs >= least, theirs <= (greatest or _UNBOUNDED)]
+        found = []
+        for fact in facts:
             try:
-                found[dims.to_extent(condition)] = None
+                found.append(self.extent(fact))
             except NotImplementedError as error:
                 raise ExportError(
                     f"the model's code depends on its dynamic sizes in a way that cannot be "
-                    f"checked at run time ({condition}). Leave those dimensions fixed."
+                    f"checked at run time ({fact.xreplace(self._ours)}). Leave those dimensions "
+                    "fixed."
                 ) from error
-        return tuple(found)
+        return tuple(dict.fromkeys(x for x in found + self.limits if not isinstance(x, int)))
 
 
-def _is_in_users_code(place: Any) -> bool:
-    return is_users(getattr(place.framework_loc, "filename", "<"))
-
-
-def _only_skips_a_shortcut(condition: Any) -> bool:
-    """Torch looks for sizes that are 1, or equal, to choose strides. The general graph holds."""
-    if isinstance(condition, sympy.Ne):
-        return True
-    if isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan):
-        return bool(condition.lts == 1)
-    if isinstance(condition, sympy.LessThan | sympy.GreaterThan):
-        return bool(condition.lts == 2)
-    return isinstance(condition, sympy.Or) and any(map(_only_skips_a_shortcut, condition.args))
+def _widened(least: int, greatest: int | None) -> tuple[int, int | None]:
+    """A range that has room for the hint."""
+    return least, greatest and max(greatest, 2)
 
 
 def _by_axis(name: str, rank: int, entry: Any) -> dict[int, Any]:

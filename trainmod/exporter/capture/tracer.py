@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainmod.errors import ExportError
 from trainmod.exporter import randomness, rules
-from trainmod.exporter.capture import reading, selections
+from trainmod.exporter.capture import reading, selections, sized_views
 from trainmod.exporter.capture.aliases import Cell, strided_view
 from trainmod.exporter.capture.bindings import Bindings
 from trainmod.exporter.capture.location import Location, frames_from, locate
@@ -131,7 +131,7 @@ class Tracer(TorchDispatchMode):
         if name not in rules.RULES and func._can_decompose():
             return self._decompose(func, func.decompose, args, kwargs)
         try:
-            out = self._run_fake(func, args, kwargs)
+            args, out = self._run_fake(func, args, kwargs)
         except reading.DATA_DEPENDENT as error:
             raise self._dynamic_output(func) from error
         tensors = [x for x in tree_leaves(out) if isinstance(x, Tensor)]
@@ -154,15 +154,19 @@ class Tracer(TorchDispatchMode):
                 self.bind(x, Value("refused", (), result.shape, result.dtype, why=message))
         return out
 
-    def _run_fake(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+    def _run_fake(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
+        """The call's arguments, with indices counted from the front, and its fake result."""
+        general = sized_views.GENERAL.get(func)
+        if general is not None and sized_views.is_dynamic(args):
+            return general(self._symbols.environment, func, *_in_schema_order(func, args, kwargs))
         if not func._schema.name.startswith("aten::convolution"):
-            return func(*args, **kwargs)
+            return args, func(*args, **kwargs)
         # Torch compares the sizes with thresholds to pick a kernel, which is nothing to the graph.
         with self._symbols.environment.suppress_guards():
             out = func(*args, **kwargs)
-        for size in out.shape[2:] if isinstance(out, Tensor) else ():
+        for size in (*args[0].shape[2:], *out.shape[2:]) if isinstance(out, Tensor) else ():
             torch._check(size > 0)
-        return out
+        return args, out
 
     def _apply_rule(self, func: OpOverload, args: Sequence[Any], kwargs: Any, out: Any) -> bool:
         rule = rules.RULES.get(func._schema.name)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from trainmod.errors import ExportError
-from trainmod.exporter.ir import dims
 from trainmod.exporter.ir.dims import Bounds, Dim
+from trainmod.exporter.ir.samples import Samples
 from trainmod.exporter.ir.value import Value
 
 # Below this many elements, ExecuTorch's own kernels are done before XNNPACK has set itself up.
@@ -15,14 +15,14 @@ SMALL = 64
 
 class Sizes:
     def __init__(self, bounds: Bounds) -> None:
-        self._bounds = bounds
+        self._samples = Samples(bounds)
         self._known: dict[Dim, int] = {}
 
     def bound(self, size: Dim) -> int:
         if isinstance(size, int):
             return size
         if size not in self._known:
-            greatest = dims.upper_bound(size, self._bounds)
+            greatest = self._samples.greatest(size)
             if greatest is None or greatest >= 2**31:
                 raise ExportError(
                     f"ExecuTorch plans memory for the largest batch, but the size {size} has no "

@@ -25,7 +25,6 @@ _OPERATIONS = {
     "FloorDiv": "//",
     "CleanDiv": "//",
     "Mod": "%",
-    "PythonMod": "%",
     "Max": "max",
     "Min": "min",
     "Equality": "==",
@@ -103,6 +102,12 @@ def is_negative(size: Dim) -> bool:
     return example_of(size) < 0
 
 
+def cut_by(padding: Dim) -> Dim:
+    """How much this padding crops, which it does where it is negative."""
+    least = upper_bound(-padding, dict.fromkeys(symbols_in(padding), (1, None)))
+    return 0 if least is not None and least <= 0 else larger(-padding, 0)
+
+
 def example_of(size: Dim) -> int:
     if isinstance(size, int):
         return size
@@ -142,6 +147,14 @@ def to_extent(size: Any) -> Extent:
         return int(size)
     if isinstance(size, sympy.Symbol):
         return str(size.name)
+    if isinstance(size, sympy.logic.boolalg.BooleanAtom):
+        return int(bool(size))
+    if isinstance(size, sympy.Not):
+        return ("==", to_extent(size.args[0]), 0)
+    if isinstance(size, functions.PythonMod):
+        # ExecuTorch's remainder has the sign of the dividend.
+        a, b = map(to_extent, size.args)
+        return ("+", a, ("*", -1, ("*", b, ("//", a, b))))
     if isinstance(size, sympy.GreaterThan | sympy.StrictGreaterThan):
         size = size.reversed
     kind, operands = type(size).__name__, size.args

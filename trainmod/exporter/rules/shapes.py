@@ -157,14 +157,14 @@ def slice_backward(
     count, size = gradient.shape[axis], out.shape[axis]
     if count == 0:
         return ops.full(out.shape, 0, out.dtype)
+    start = start_of(start, size)
     if step != 1:
         head, tail = gradient.shape[:axis], gradient.shape[axis + 1 :]
         spread = ops.pad_axis(
             ops.reshape(gradient, (*head, count, 1, *tail)), axis + 1, 0, step - 1
         )
         spread = ops.reshape(spread, (*head, count * step, *tail))
-        gradient = ops.slice_(spread, axis, 0, (count - 1) * step + 1)
-    start = start_of(start, size)
+        gradient = ops.slice_(spread, axis, 0, dims.smaller(count * step, size - start))
     return ops.pad_axis(gradient, axis, start, size - start - gradient.shape[axis])
 
 
@@ -194,7 +194,7 @@ def constant_pad(out: Result, x: Value, amounts: list[Dim], fill: float) -> Valu
     pads = [(amounts[i], amounts[i + 1]) for i in reversed(range(0, len(amounts), 2))]
     pads = [(0, 0)] * (x.rank - len(pads)) + pads
     for axis, (before, after) in enumerate(pads):
-        cuts = [-size if dims.is_negative(size) else 0 for size in (before, after)]
+        cuts = [dims.cut_by(size) for size in (before, after)]
         if any(cut != 0 for cut in cuts):
             x = ops.pad_axis(x, axis, before + cuts[0], after + cuts[1], fill)
             x, pads[axis] = ops.slice_(x, axis, cuts[0], out.shape[axis]), (0, 0)
