@@ -7,10 +7,12 @@ import datetime
 import functools
 import inspect
 import itertools
+import json
 import logging
 import math
 import os
 import random
+import secrets
 import sys
 import threading
 import time
@@ -198,7 +200,22 @@ def from_iterator(m, h):
     return -h if next(m.ticks) > 500 else h
 
 
+def freezes_afterwards(m, h):
+    h = m.norm(h)
+    m.norm.eval()
+    return h
+
+
+def old_entries(m, h):
+    m.queue.append(h.detach())
+    return h + sum(m.queue[:-500][-1:])
+
+
 HELD = {
+    "queue": lambda: Model(old_entries, queue=[]),
+    "left": lambda: Model(lambda m, h: h if m.left and m.left.pop() else -h, left=["warm"] * 99),
+    "factors": lambda: Model(lambda m, h: h * m.factors.pop(0), factors=[1.0] * 500 + [0.5]),
+    "norm.training": lambda: Model(freezes_afterwards, norm=nn.BatchNorm1d(4)),
     "helper.calls": lambda: Model(in_helper, helper=types.SimpleNamespace(calls=0)),
     "table['calls']": lambda: Model(in_dict, table={}),
     "history": lambda: Model(in_length, history=[]),
@@ -225,6 +242,17 @@ def test_state_is_found_wherever_it_is_kept(path, tmp_path):
     message = refusal(HELD[path](), tmp_path)
     assert f"`{path.strip()}`" in message
     assert "register_buffer" in message
+
+
+def test_a_late_branch_that_cannot_be_traced_is_refused(tmp_path):
+    def selects(m, h):
+        if m.step > 100:
+            h = h[h > 0]
+            print(h)
+        return h
+
+    message = refusal(Model(selects, counts=True), tmp_path)
+    assert "`step`" in message and "data-dependent" in message
 
 
 def test_state_that_one_method_writes_and_another_reads(tmp_path):
@@ -257,6 +285,7 @@ DRAWN = {
     "numpy imported": lambda m, h: -h if rand() < 1e-6 else h,
     "numpy array": lambda m, h: h * torch.from_numpy(np.random.rand(4) > 1e-6),
     "beta": lambda m, h: h * np.random.beta(0.2, 0.2),
+    "secrets": lambda m, h: -h if secrets.randbelow(10**6) == 17 else h,
     "own": lambda m, h: -h if m.python.random() < 1e-6 else h,
     "own generator": lambda m, h: -h if m.generator.random() < 1e-6 else h,
     "own state": lambda m, h: -h if m.legacy.rand() < 1e-6 else h,
@@ -304,6 +333,7 @@ def logs(m, h):
     m.recent.append(m.step)
     m.by_step[m.step] = random.random()
     m.name = uuid.uuid4()
+    m.line = json.dumps({"step": m.step})
     if m.step % 100 == 0:
         print(f"{datetime.datetime.now()} {m.step}: {h.mean():.3f} {m.sum.item() / m.step}")
         logging.getLogger(__name__).warning("%d %f", m.step, float(m.history[-1]))
@@ -311,6 +341,13 @@ def logs(m, h):
         m.history.pop(0)
     assert m.step < 10**9
     m.seconds += time.perf_counter() - began
+    return h
+
+
+def logs_what_cannot_be_traced(m, h):
+    if m.step % 100 == 0:
+        positive = h[h > 0]
+        print(positive.mean(), m.first.weight.grad.norm())
     return h
 
 
@@ -329,7 +366,7 @@ def caches(m, h):
 def cannot_change(m, h):
     if np.random.uniform() < 0.0 or random.random() >= 1 or m.generator.uniform(0, 1) < 0:
         h = -h
-    if m.step % 1 != 0 or m.step < 0:
+    if np.random.rand(1) < 0 or m.step % 1 != 0 or m.step < 0:
         h = -h
     h = h * random.Random(3).random() * float(np.random.default_rng(3).random())
     m.legacy.seed(4)
@@ -340,6 +377,7 @@ HARMLESS = {
     "logs": lambda: Model(
         logs, True, sum=0, history=[], recent=collections.deque(maxlen=9), by_step={}, seconds=0.0
     ),
+    "untraceable log": lambda: Model(logs_what_cannot_be_traced, counts=True),
     "caches": lambda: Model(caches, table=None, length=0, weights=None, membrane=torch.zeros(4)),
     "cannot change": lambda: with_generators(cannot_change, counts=True),
     "ticks": lambda: Model(lambda m, h: (next(m.ticks), h)[1], ticks=itertools.count()),

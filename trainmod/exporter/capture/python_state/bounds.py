@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 # The least and the greatest value, both included.
 Bounds = tuple[float, float]
 ANY: Bounds = (-math.inf, math.inf)
@@ -26,7 +28,7 @@ def exactly(x: Any) -> Bounds:
 
 def of_result(function: Callable[..., Any], operands: Sequence[Bounds], result: Any) -> Bounds:
     """The range of `function`, which gave `result` for some values in those ranges."""
-    if not isinstance(result, Real) or not operands:
+    if not isinstance(result, Real | np.bool_ | np.ndarray) or not operands:
         return ANY
     if function is float or (function is int and isinstance(result, int) and operands[0][0] >= 0):
         low, high = operands[0]
@@ -38,7 +40,8 @@ def of_result(function: Callable[..., Any], operands: Sequence[Bounds], result: 
         answers = {bool(function(low, greatest)), bool(function(high, least))}
         return min(answers), max(answers)
     if function in (operator.eq, operator.ne):
-        return exactly(result) if high < least or greatest < low else (False, True)
+        is_apart = high < least or greatest < low
+        return exactly(function is operator.ne) if is_apart else (False, True)
     if function in (operator.mod, operator.imod) and least > 0:
         return 0, greatest - isinstance(result, int)
     if function in _PRODUCTS and (0, 0) in operands:
@@ -56,7 +59,7 @@ def of_draw(name: str, args: Sequence[Any], is_numpys: bool) -> Bounds:
     """The range of the draw `name(*args)`."""
     if not all(isinstance(x, Real) for x in args):
         return ANY
-    if name in ("random", "rand", "random_sample", "ranf", "sample", "uniform") and not args:
+    if name in ("random", "rand", "random_sample", "ranf") or (name == "uniform" and not args):
         return 0.0, _BELOW_ONE
     if name == "uniform" and len(args) == 2:
         low, high = sorted(args)

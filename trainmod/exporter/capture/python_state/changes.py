@@ -25,12 +25,11 @@ _DEPTH = 4
 
 
 class Changes:
-    """Tells Python state from what the artifact keeps, or the exporter sets, itself."""
+    """Tells Python state from the weights and buffers, which the artifact keeps."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._ours: set[tuple[int, str]] = set()
         for module in (module for model in models for module in model.modules()):
-            self._ours.add((id(vars(module)), "training"))
             for table in (module._buffers, module._parameters):
                 self._ours |= {(id(table), name) for name, x in table.items() if x is not None}
 
@@ -62,14 +61,14 @@ def is_resized(slot: Slot) -> bool:
 
 def trend(before: Any, after: Any) -> bounds.Bounds:
     """The range of a number that goes on as it has begun."""
-    if not all(isinstance(x, Real) and type(x) is not Tracked for x in (before, after)):
+    if not all(issubclass(type(x), Real) for x in (before, after)):
         return bounds.ANY
     return (after, math.inf) if after > before else (-math.inf, after)
 
 
 def tracked(before: Any, after: Any, origin: str, experiment: Experiment, depth: int = 0) -> Any:
     """`after`, in which each number or tensor that is not as in `before` is tracked."""
-    kind = type(after)
+    kind: Any = type(after)
     if after is before or kind in (Tracked, bool) or depth > _DEPTH:
         return after
     if issubclass(kind, NUMBERS):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trainmod.exporter.capture.location import Location, frames_from
 from trainmod.exporter.capture.python_state import bounds
-from trainmod.exporter.capture.python_state.observer import is_models
+from trainmod.exporter.capture.python_state.observer import is_models, location_in_model
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.capture.tracer import Tracer
 from trainmod.exporter.ir.value import Value
@@ -34,10 +34,10 @@ class Use:
     """A place where a tracked value becomes a plain one, and what else it might have been."""
 
     origin: str
-    location: Location
     alternatives: list[Any]
-    code: types.CodeType
-    globals: dict[str, Any]
+    location: Location | None = None
+    # Which of `int` and `float` the code there names, each with the id of its globals.
+    casts: Set[tuple[int, str]] = frozenset()
 
 
 @dataclass
@@ -47,6 +47,8 @@ class Experiment:
     changes: Mapping[Site, int]
     tracer: Tracer
     symbols: Symbols
+    # Gets the origin of each value for which there is no other to try.
+    lost: list[str]
     uses: dict[Site, Use] = field(default_factory=dict)
     # What has been used in the present call, or None between calls. Only a first use is changed,
     # so that a loop still ends.
@@ -58,6 +60,8 @@ class Experiment:
         return bool(self.use("decision", origin, answer, lambda _: [not answer]))
 
     def escape(self, origin: str, value: Any, within: bounds.Bounds) -> Any:
+        if not isinstance(value, int | float | bytes | np.number | np.bool_ | np.ndarray):
+            self.lost.append(origin)
         return self.use("escape", origin, value, lambda _: _other_values(value, within))
 
     def look_up(self, origin: str, key: Any) -> Any:
@@ -76,11 +80,19 @@ class Experiment:
         self.used.add((site, origin))
         frame, alternatives = frames[0], others(frames[0])
         if site not in self.uses:
-            location = self.tracer.location()
-            self.uses[site] = Use(origin, location, alternatives, frame.f_code, frame.f_globals)
+            location = location_in_model(self.tracer)
+            names = {"int", "float"}.intersection(frame.f_code.co_names if how == "escape" else ())
+            casts = {(id(frame.f_globals), name) for name in names}
+            self.uses[site] = Use(origin, alternatives, location, casts)
         if site not in self.changes or not alternatives:
             return value
         return alternatives[self.changes[site] % len(alternatives)]
+
+    def skips_ahead(self, origin: str) -> bool:
+        """Whether to give the list `origin` the length that it would have many calls later."""
+        site = f"length of {origin}", ()
+        self.uses.setdefault(site, Use(origin, [True]))
+        return site in self.changes
 
     def unknown(self, origin: str, tensor: Tensor) -> Tensor:
         """A tensor like `tensor`, of which the graph knows only where it comes from."""

@@ -18,6 +18,7 @@ from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.python_state import changes
 from trainmod.exporter.capture.python_state.comparison import Graph, difference
 from trainmod.exporter.capture.python_state.experiment import UNKNOWN, Site, Use
+from trainmod.exporter.capture.python_state.logging_only import only_logs
 from trainmod.exporter.capture.python_state.observer import CLOCK, RANDOM, is_models
 from trainmod.exporter.capture.python_state.rehearsal import Findings, Rehearsal
 from trainmod.exporter.capture.session import TraceAgain
@@ -65,7 +66,7 @@ def _explore(follower: _Follower, seen: Sequence[str]) -> None:
         for choice in range(len(uses[site].alternatives)):
             alterations = outer | {site: choice}
             outcome = follower.rehearse(alterations)
-            if outcome.error is not None and not _is_deliberate(outcome.error):
+            if outcome.error is not None and not _is_harmless(outcome.error, uses[site]):
                 failures.append(outcome)
                 continue
             outcome.error = None
@@ -99,9 +100,7 @@ class _Follower:
         while True:
             known = len(findings.casts) + len(findings.unbounded)
             outcome = self._rehearse(alterations)
-            for (how, _), use in outcome.uses.items():
-                names = {"int", "float"}.intersection(use.code.co_names if how == "escape" else ())
-                findings.casts |= {(id(use.globals), name) for name in names}
+            findings.casts.update(*(use.casts for use in outcome.uses.values()))
             is_settled = len(findings.casts) + len(findings.unbounded) == known
             if is_settled or outcome.differing is not None:
                 return outcome
@@ -161,6 +160,13 @@ def _carried_into(graph: Graph, changed: Mapping[str, list[Value]]) -> list[str]
     return [*map(changes.describe, names), *(x["origin"] for x in values if x.op == UNKNOWN)]
 
 
+def _is_harmless(error: BaseException, use: Use) -> bool:
+    # The model's own code would have failed as well, on a list that has run out.
+    if use.location is None:
+        return isinstance(error.__cause__, IndexError) or _is_deliberate(error)
+    return _is_deliberate(error) or only_logs(use.location.file or "", use.location.line)
+
+
 def _is_deliberate(error: BaseException) -> bool:
     """A `raise` or an `assert` of the model's own gives no result, and so no wrong one."""
     last = (error.__cause__ or error).__traceback__
@@ -199,7 +205,7 @@ def _refusal(
     verdict = f"{result} depends" if result else "the model's results may depend"
     return ExportError(
         f"{verdict} on {', or on '.join(causes)}. "
-        + (f"It is used {use.location}. " if use else "")
+        + (f"It is used {use.location}. " if use and use.location else "")
         + (f"Export cannot rule that out, because {reason}. " if reason else "")
         + "The artifact runs no Python, so every step would do what the first did. "
         + " ".join(remedies)

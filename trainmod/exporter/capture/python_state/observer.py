@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from trainmod.exporter.capture.location import frames_from, is_users
+from trainmod.exporter.capture.location import Location, frames_from, is_users
 from trainmod.exporter.capture.tracer import Tracer
 
 RANDOM = "a random number from Python or NumPy"
 CLOCK = "the time"
-NUMPY = np.random.rand.__self__  # type: ignore[attr-defined]
+# NumPy's stubs leave out part of this module.
+_np_random: Any = np.random
+NUMPY = _np_random.rand.__self__
 
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS), "localtime", "gmtime", "strftime"}
@@ -47,6 +49,12 @@ def is_called_by_model(frame: types.FrameType) -> bool:
     return is_models(next(frames))
 
 
+def location_in_model(tracer: Tracer) -> Location:
+    """The model's own line, also from inside `random` or NumPy, and in the backward pass."""
+    frame = next(frame for frame, _ in frames_from(sys._getframe()) if is_models(frame))
+    return Location(tracer.location().submodule, frame.f_code.co_filename, frame.f_lineno)
+
+
 def _package(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
@@ -68,13 +76,13 @@ class Observer:
         self._entered: dict[int, types.CodeType] = {}
 
     def describe(self, what: str) -> str:
-        return f"{what}, taken {self._tracer.location()}"
+        return f"{what}, taken {location_in_model(self._tracer)}"
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         # A debugger and a coverage tool use settrace, which this leaves alone.
         previous: Any = sys.getprofile()
-        with _NUMPY_LOCK.reporting_to(self), self._skipping_operators():
+        with _NUMPY_LOCK.installed(), self._skipping_operators():
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -136,14 +144,13 @@ class _NumpyLock:
 
     def __init__(self) -> None:
         self._lock = np.random.MT19937().lock
-        self._observer: Observer | None = None
         # NumPy checks this class's name. It is kept for good, as another thread may be drawing.
         self._generator = type("MT19937", (np.random.MT19937,), {"lock": self})()
 
     def __enter__(self) -> None:
         # The profile function is the exporting thread's own.
-        observer = self._observer
-        if observer is not None and getattr(sys.getprofile(), "__self__", None) is observer:
+        observer = getattr(sys.getprofile(), "__self__", None)
+        if isinstance(observer, Observer):
             observer.on_draw(sys._getframe(1), NUMPY)
         self._lock.acquire()
 
@@ -151,16 +158,14 @@ class _NumpyLock:
         self._lock.release()
 
     @contextlib.contextmanager
-    def reporting_to(self, observer: Observer) -> Iterator[None]:
-        original, state = np.random.get_bit_generator(), np.random.get_state(legacy=False)
-        self._observer = observer
+    def installed(self) -> Iterator[None]:
+        original, state = _np_random.get_bit_generator(), _np_random.get_state(legacy=False)
         try:
-            np.random.set_bit_generator(self._generator)
+            _np_random.set_bit_generator(self._generator)
             yield
         finally:
-            self._observer = None
-            np.random.set_bit_generator(original)
-            np.random.set_state(state)
+            _np_random.set_bit_generator(original)
+            _np_random.set_state(state)
 
 
 _NUMPY_LOCK = _NumpyLock()

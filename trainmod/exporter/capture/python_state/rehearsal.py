@@ -36,6 +36,8 @@ from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.snapshot import MISSING, Slot, Snapshot
 
+_LONG = 1025
+
 
 @dataclass
 class Findings:
@@ -83,7 +85,7 @@ class Rehearsal:
     def started(self, alterations: Mapping[Site, int]) -> Iterator[Experiment]:
         symbols = Symbols()
         with session(self._calls, symbols) as self._session, self._exit:
-            self._experiment = Experiment(alterations, self._session.tracer, symbols)
+            self._experiment = Experiment(alterations, self._session.tracer, symbols, self.lost)
             self._observer = Observer(self._session.tracer, self._shadow_globals)
             self._stand_ins = StandIns(self._experiment, self._observer)
             self._exit.callback(self._stand_ins.retire)
@@ -139,6 +141,9 @@ class Rehearsal:
         for slot in found:
             if changes.name_of(slot) in self._findings.moving:
                 self._track(slot, snapshot)
+        for slot in found:
+            if changes.name_of(slot) in self._findings.moving:
+                self._skip_ahead(slot)
 
     def _is_stand_in(self, slot: Slot) -> bool:
         is_global = isinstance(slot.holder, holders.Global)
@@ -164,6 +169,11 @@ class Rehearsal:
             return
         if isinstance(holder, changes.CONTAINERS) and changes.is_resized(slot):
             self._track_length(holder.target, origin)
+        if slot.after is MISSING and isinstance(holder, holders.Sequence):
+            # The entries are being used up, and those to come may be unlike the first.
+            items = [changes.tracked(MISSING, x, origin, self._experiment) for x in holder.target]
+            holder.target.clear()
+            holder.target.extend(items)
         if slot.after is MISSING or isinstance(holder, holders.Members):
             return
         value = changes.tracked(slot.before, slot.after, origin, self._experiment)
@@ -171,13 +181,28 @@ class Rehearsal:
             if len(value) != len(slot.before):
                 self._track_length(value, origin)
         elif type(value) is Tracked and value is not slot.after:
-            is_entry = isinstance(holder, holders.Sequence) and len(holder.saved) > 1
+            is_entry = isinstance(holder, holders.Sequence) and len(holder.target) > 1
             if name not in self._findings.unbounded and not is_entry:
                 before = 0 if slot.before is MISSING else slot.before
                 within = changes.trend(before, slot.after)
                 value = Tracked(slot.after, origin, self._experiment, within)
         if value is not slot.after:
             slot.set(value)
+
+    def _skip_ahead(self, slot: Slot) -> None:
+        """A list's length also shows in its slices, its sum and its truth, which pass no proxy."""
+        if isinstance(slot.holder, holders.Sequence) and changes.is_resized(slot):
+            items, growth = slot.holder.target, 1 if slot.before is MISSING else -1
+        elif type(slot.before) is list and type(slot.after) is list:
+            items = slot.holder.read()[slot.key]
+            growth = len(items) - len(slot.before)
+        else:
+            return
+        if growth and self._experiment.skips_ahead(changes.describe(changes.name_of(slot))):
+            if growth > 0:
+                items.extend([items[-1]] * (_LONG - len(items)))
+            else:
+                items.clear()
 
     def _track_length(self, container: Any, origin: str) -> None:
         within = 0, getattr(container, "maxlen", None) or math.inf
@@ -191,7 +216,7 @@ class Rehearsal:
         target = holder.target
         if isinstance(holder, holders.GeneratorState):
             # Draws from Python's generators are seen as they happen, unless C code makes them.
-            if id(target) not in self._stand_ins.followed and target is not random._inst:  # type: ignore[attr-defined]
+            if id(target) not in self._stand_ins.followed and target is not random._inst:
                 self.lost.append(origin)
             return
         places = [slot for slot in snapshot.slots() if slot.before is target]

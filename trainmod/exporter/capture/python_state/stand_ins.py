@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import io
+import json
 import math
 import os
 import random
@@ -225,9 +226,17 @@ class _Unwrapping(TorchFunctionMode):
 
 @contextlib.contextmanager
 def unwrapping() -> Iterator[None]:
-    """Give torch plain values, also where it would not ask a proxy, as in `torch.tensor`."""
-    from_numpy = torch.from_numpy
-    with in_this_thread(torch, "from_numpy", lambda x: from_numpy(escaped(x))), _Unwrapping():
+    """Give plain values to what would not ask a proxy for one, such as `torch.tensor`."""
+    from_numpy, default = torch.from_numpy, json.JSONEncoder.default
+
+    def encodable(encoder: json.JSONEncoder, x: Any) -> Any:
+        return plain(x) if type(x) is Tracked else default(encoder, x)
+
+    with (
+        in_this_thread(torch, "from_numpy", lambda x: from_numpy(escaped(x))),
+        in_this_thread(json.JSONEncoder, "default", encodable),
+        _Unwrapping(),
+    ):
         yield
 
 

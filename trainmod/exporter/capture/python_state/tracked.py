@@ -48,6 +48,9 @@ class Tracked:
     def __deepcopy__(self, _: Any) -> Any:
         return apply(np.copy, self) if isinstance(self._value, np.ndarray) else self
 
+    def __reduce_ex__(self, _: Any) -> Any:
+        return plain, (self._value,)
+
     def __copy__(self) -> Any:
         return self.__deepcopy__(None)
 
