@@ -71,6 +71,19 @@ KINDS = {
     "rrelu_": lambda x: F.rrelu(-x, 0.2, 0.9, training=True, inplace=True),
     "randperm": lambda x: (torch.randperm(len(x), dtype=torch.int32) - torch.arange(len(x))).abs(),
 }
+OWN = {"generator": torch.Generator()}
+WITH_A_GENERATOR = {
+    "own rand": lambda x: torch.rand(x.shape, **OWN),
+    "own randn": lambda x: torch.randn(x.shape, **OWN),
+    "own rand_like": lambda x: torch.rand_like(x, **OWN),
+    "own randn_like": lambda x: torch.randn_like(x, **OWN),
+    "own randint": lambda x: torch.randint(7, x.shape, **OWN),
+    "own randint low": lambda x: torch.randint(3, 7, x.shape, **OWN),
+    "own randint_like": lambda x: torch.randint_like(x, 7, **OWN),
+    "own randint_like low": lambda x: torch.randint_like(x, 3, 7, **OWN),
+    "own randperm": lambda x: torch.randperm(len(x), **OWN).diff(),
+}
+KINDS |= WITH_A_GENERATOR
 TWICE = ("dropout", "rand", "randn", "randint", "randint of 62 bits")
 
 
@@ -141,6 +154,12 @@ def test_distributions_match_pytorchs_tails_included(ours, theirs):
         if a.dtype == np.int64:
             wrong[name] += differences(a % 2, b % 2) + differences(a % 1024, b % 1024)
     assert not {name: found[0] for name, found in wrong.items() if found}
+
+
+def test_every_kind_passes_verification(tmp_path):
+    x = torch.full((50,), 0.25)
+    with trainmod.load(export(Draws(), (x,), tmp_path)) as module:
+        assert len(module.execute_forward_backward("forward", (x,))) == 1 + len(KINDS) + len(TWICE)
 
 
 def test_a_narrow_uniform_number_is_never_one(ours):

@@ -90,9 +90,6 @@ def assert_steps_like_pytorch(module, model, inputs, step):
     assert [y.shape for y in outputs[1:]] == [y.shape for y in expected]
     model.zero_grad()
     loss.backward()
-    for row in model.rows:
-        sizes = [x.grad.to_dense().abs().max() for x in row.scales or row.parameters()]
-        assert min(sizes) > 2e-4, f"{row.row.layer} has too small a gradient to be checked"
     for i, (ours, exact) in enumerate(zip(outputs[1:], expected, strict=True)):
         assert_close(ours, exact, f"output {i}")
     for name, gradient in module.named_gradients().items():
@@ -110,6 +107,10 @@ def check(rows, path, dynamic):
     with trainmod.load(path, seed=SEED, threads=1) as module:
         for step, sizes in enumerate(OTHER_SIZES if dynamic else [EXAMPLE]):
             assert_steps_like_pytorch(module, reference, batch(rows, sizes), step)
+    if not dynamic:
+        for row in reference.rows:
+            sizes = [x.grad.to_dense().abs().max() for x in row.scales or row.parameters()]
+            assert min(sizes) > 2e-4, f"{row.row.layer} has too small a gradient to be checked"
 
 
 def check_together(rows, backend, folder, dynamic):

@@ -217,3 +217,16 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     aten.rrelu_with_noise_.default: lambda source, x, *args: x.copy_(_rrelu(source, x, *args)),
     aten.randperm.default: _permutation,
 }
+
+# These operators take a generator in an overload of its own, and draw from the hash too.
+DRAWS |= {
+    aten.rand.generator: DRAWS[aten.rand.default],
+    aten.randn.generator: DRAWS[aten.randn.default],
+    aten.rand_like.generator: DRAWS[aten.rand_like.default],
+    aten.randn_like.generator: DRAWS[aten.randn_like.default],
+    aten.randint.generator: _randint,
+    aten.randint.low_generator: _randint,
+    aten.randint_like.generator: _randint_like,
+    aten.randint_like.low_generator_dtype: _randint_like,
+    aten.randperm.generator: _permutation,
+}
