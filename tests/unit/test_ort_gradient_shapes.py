@@ -143,12 +143,16 @@ POOLS = [
 @pytest.mark.parametrize("declared", [["batch", 2, "height", "width"], [1, 2, 6, 7]], ids=str)
 def test_pooling_gets_its_true_gradient_at_any_size(tmp_path, declared):
     node, info = helper.make_node, helper.make_tensor_value_info
+    pools = list(POOLS)
+    if "height" not in declared:  # generate_artifacts refuses this one otherwise
+        pools.append(("GlobalAveragePool", {}, lambda x: x.mean((2, 3))))
     nodes, scales = [], {}
-    for n, (kind, attributes, _) in enumerate(POOLS):
+    for n, (kind, attributes, _) in enumerate(pools):
+        window = {} if "Global" in kind else {"kernel_shape": [3, 3], "strides": [2, 2]}
         scales[f"w{n}"] = RANDOM.uniform(0.5, 1.5, (2, 1, 1)).astype(np.float32)
         nodes += [
             node("Mul", ["x", f"w{n}"], [f"x{n}"]),
-            node(kind, [f"x{n}"], [f"y{n}"], kernel_shape=[3, 3], strides=[2, 2], **attributes),
+            node(kind, [f"x{n}"], [f"y{n}"], **window, **attributes),
             node("Mul", [f"y{n}", f"y{n}"], [f"square{n}"]),
             node("ReduceMean", [f"square{n}"], [f"mean{n}"], keepdims=0),
             node("Add", [f"mean{n}", f"sum{n - 1}" if n else "zero"], [f"sum{n}"]),
@@ -159,14 +163,14 @@ def test_pooling_gets_its_true_gradient_at_any_size(tmp_path, declared):
         [info("x", 1, ["batch", 2, "height", "width"])],
         [info(nodes[-1].output[0], 1, [])],
         [numpy_helper.from_array(a, n) for n, a in (scales | {"zero": np.float32(0)}).items()],
-        value_info=[info(f"x{n}", 1, declared) for n in range(len(POOLS))],
+        value_info=[info(f"x{n}", 1, declared) for n in range(len(pools))],
     )
     module = trainmod.load(write_artifacts(tmp_path, graph, list(scales)), threads=1)
     for shape in [(1, 2, 6, 7), (3, 2, 9, 8)]:
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         module.execute_forward_backward("forward", (x,))
-        for n, (*_, pool) in enumerate(POOLS):
+        for n, (*_, pool) in enumerate(pools):
             scale = torch.tensor(scales[f"w{n}"], requires_grad=True)
             pool(torch.tensor(x) * scale).square().mean().backward()
             gradient = module.named_gradients()[f"w{n}"]
-            assert_allclose(gradient, scale.grad, rtol=1e-4, err_msg=str(POOLS[n][:2]))
+            assert_allclose(gradient, scale.grad, rtol=1e-4, err_msg=str(pools[n][:2]))

@@ -2,11 +2,11 @@
 
 `MaxPoolGrad` and `AveragePoolGrad` allocate their result by its declared shape, and take a symbolic
 size for 0. They then write out of bounds, or give a gradient for only part of the batch.
+`GlobalAveragePool`'s gradient is divided by the declared area.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,14 +21,19 @@ def replace_pool_gradients(graph: GraphProto, file: str) -> None:
     writers = {name: node for node in graph.node for name in node.output}
     builder = _Builder(graph)
     for node in graph.node:
-        if node.op_type not in ("MaxPoolGrad", "AveragePoolGrad"):
+        if node.op_type in ("MaxPoolGrad", "AveragePoolGrad"):
+            pool = _pool_of(node, writers, file)
+            gradient = _max_gradient if pool.op_type == "MaxPool" else _average_gradient
+            shape = builder.add("Shape", pool.input[0])
+            values = gradient(builder, pool, node.input[0])
+            builder.nodes.append(edit.node("Reshape", [values, shape], node.output[0]))
+        elif node.op_type == "Scale" and node.output and (means := _global_pool_of(node, writers)):
+            sizes = [builder.add("Size", tensor) for tensor in (*means.input, *means.output)]
+            inputs = [node.input[0], builder.add("Div", *sizes)]
+            scale = edit.node("Scale", inputs, node.output[0], domain=edit.MICROSOFT, scale_down=1)
+            builder.nodes.append(scale)
+        else:
             builder.nodes.append(node)
-            continue
-        pool = _pool_of(node, writers, file)
-        gradient = _max_gradient if pool.op_type == "MaxPool" else _average_gradient
-        shape = builder.add("Shape", pool.input[0])
-        values = gradient(builder, pool, node.input[0])
-        builder.nodes.append(edit.node("Reshape", [values, shape], node.output[0]))
     replaced = GraphProto(node=builder.nodes)
     del graph.node[:]
     graph.node.extend(replaced.node)
@@ -38,7 +43,7 @@ def _pool_of(node: NodeProto, writers: dict[str, NodeProto], file: str) -> NodeP
     """The forward node that `node` is the gradient of."""
     gradient, indices = [*node.input, "", ""][:2]
     is_max = node.op_type == "MaxPoolGrad"
-    pool = writers.get(indices if is_max else re.sub(r"_grad$", "", gradient))
+    pool = writers.get(indices if is_max else gradient.removesuffix("_grad"))
     if (
         pool is None
         or pool.op_type + "Grad" != node.op_type
@@ -50,6 +55,14 @@ def _pool_of(node: NodeProto, writers: dict[str, NodeProto], file: str) -> NodeP
             "gradient would be wrong. Make the artifacts again, or use trainmod.export."
         )
     return pool
+
+
+def _global_pool_of(scale: NodeProto, writers: dict[str, NodeProto]) -> NodeProto | None:
+    """The GlobalAveragePool whose result's gradient `scale` divides, if there is one."""
+    if not scale.input or not scale.input[0].endswith("_grad"):
+        return None
+    pool = writers.get(scale.input[0].removesuffix("_grad"))
+    return pool if pool and pool.op_type == "GlobalAveragePool" else None
 
 
 def _max_gradient(b: _Builder, pool: NodeProto, gradient: str) -> str:
