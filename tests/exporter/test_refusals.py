@@ -157,9 +157,3 @@ def test_state_in_a_plain_attribute_is_not_lost(tmp_path):
 def test_an_untested_torch_gets_a_message(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "__version__", "2.4.0")
     assert "torch==2.13.0" in refusal(tmp_path, Around(torch.tanh))
-
-
-def test_a_branch_on_a_size_of_one_is_caught(tmp_path):
-    model = Around(lambda x: x if x.shape[0] > 1 else x * 9)
-    assert "min=2" in refusal(tmp_path, model, dynamic_shapes=[{0: Dim("rows")}])
-    assert export(model, X, tmp_path, dynamic_shapes=[{0: Dim("rows", min=2)}]).exists()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 
 from trainmod.exporter.calling import Call
@@ -14,6 +15,9 @@ from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.capture.tracer import Tracer
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.snapshot import Snapshot
+
+# A call with dynamic sizes is traced again and again, but its rehearsals would be the same.
+_cleared: weakref.WeakSet[Call] = weakref.WeakSet()
 
 
 def watched_trace(
@@ -36,8 +40,9 @@ def watched_trace(
         seen.extend(changes.describe(path) for path, _ in snapshot.iterators)
 
     training, evaluation, symbols = trace(call, leaves, symbols=symbols, around=watch)
-    if seen:
+    if seen and call not in _cleared:
         # One method may read the state that another writes.
         calls = [call, *(other for other in call.methods if other is not call)]
         follow(calls, leaves, training.updates.keys(), seen)
+        _cleared.add(call)
     return training, evaluation, symbols

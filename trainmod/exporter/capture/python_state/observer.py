@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from trainmod.exporter import process
 from trainmod.exporter.capture.location import Location, frames_from, is_users
 from trainmod.exporter.capture.tracer import Tracer
 
@@ -45,8 +46,9 @@ def is_models(frame: types.FrameType) -> bool:
 
 def is_called_by_model(frame: types.FrameType) -> bool:
     """`is_models`, looking past this package's proxies and stand-ins."""
-    frames = (f for f, _ in frames_from(frame) if f.f_globals.get("__package__") != __package__)
-    return is_models(next(frames))
+    ours = (str(__package__), process.__name__)
+    frames = (f for f, _ in frames_from(frame))
+    return is_models(next(f for f in frames if not _module(f).startswith(ours)))
 
 
 def location_in_model(tracer: Tracer) -> Location:
@@ -55,8 +57,12 @@ def location_in_model(tracer: Tracer) -> Location:
     return Location(tracer.location().submodule, frame.f_code.co_filename, frame.f_lineno)
 
 
+def _module(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _package(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _module(frame).partition(".")[0]
 
 
 class Observer:

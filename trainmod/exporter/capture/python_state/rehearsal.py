@@ -22,7 +22,7 @@ from trainmod.exporter.capture.python_state import changes
 from trainmod.exporter.capture.python_state.comparison import Graph
 from trainmod.exporter.capture.python_state.experiment import Experiment, Site
 from trainmod.exporter.capture.python_state.observer import CLOCK, Observer, is_models
-from trainmod.exporter.capture.python_state.patching import in_this_thread, silenced
+from trainmod.exporter.capture.python_state.silencing import silenced
 from trainmod.exporter.capture.python_state.stand_ins import (
     StandIn,
     StandIns,
@@ -34,6 +34,7 @@ from trainmod.exporter.capture.python_state.tracked import Tracked, bounds_of
 from trainmod.exporter.capture.session import session
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.ir.value import Value
+from trainmod.exporter.process import replaced_here
 from trainmod.exporter.snapshot import MISSING, Slot, Snapshot
 
 _LONG = 1025
@@ -125,7 +126,7 @@ class Rehearsal:
             with (
                 silenced(),
                 reading_any_tensor(experiment),
-                in_this_thread(builtins, "__import__", self._importer()),
+                replaced_here(builtins, "__import__", self._importer()),
                 unwrapping(),
                 observer.watching(),
             ):

@@ -34,7 +34,6 @@ from trainmod.exporter.capture.python_state.observer import (
     Observer,
     is_called_by_model,
 )
-from trainmod.exporter.capture.python_state.patching import in_this_thread
 from trainmod.exporter.capture.python_state.tracked import (
     Tracked,
     apply,
@@ -43,6 +42,7 @@ from trainmod.exporter.capture.python_state.tracked import (
     track,
     tracked_in,
 )
+from trainmod.exporter.process import replaced_here
 
 _MODULES = (random, np, np.random, secrets, uuid, os, time, datetime, math)
 _OWNERS = ("random", "numpy.random", "secrets", "uuid", "time", "math")
@@ -233,8 +233,8 @@ def unwrapping() -> Iterator[None]:
         return plain(x) if type(x) is Tracked else default(encoder, x)
 
     with (
-        in_this_thread(torch, "from_numpy", lambda x: from_numpy(escaped(x))),
-        in_this_thread(json.JSONEncoder, "default", encodable),
+        replaced_here(torch, "from_numpy", lambda x: from_numpy(escaped(x))),
+        replaced_here(json.JSONEncoder, "default", encodable),
         _Unwrapping(),
     ):
         yield
@@ -264,5 +264,5 @@ def reading_any_tensor(experiment: Experiment) -> Iterator[None]:
             # The tracer knows `Tensor.numpy` by its identity.
             owner = FakeTensor if name == "numpy" or name in vars(FakeTensor) else Tensor
             reader = functools.partial(read, name, getattr(owner, name))
-            patches.enter_context(in_this_thread(owner, name, reader))
+            patches.enter_context(replaced_here(owner, name, reader))
         yield

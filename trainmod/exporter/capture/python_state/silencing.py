@@ -1,4 +1,4 @@
-"""Replacing functions for one thread, and silencing what the model does to the world outside."""
+"""Keeping a rehearsal's logs and saves from the world outside."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from trainmod.exporter.process import replaced_here
 
 _SILENCED: dict[Any, tuple[str, ...]] = {
     builtins: ("print", "breakpoint"),
@@ -23,26 +24,6 @@ _SILENCED: dict[Any, tuple[str, ...]] = {
     os: ("remove", "unlink", "rename", "replace", "mkdir", "rmdir", "symlink", "system"),
     shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree"),
 }
-
-
-@contextlib.contextmanager
-def in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Other threads go on calling the original, as does whoever keeps the patch for later."""
-    original, own = getattr(owner, name), vars(owner).get(name)
-    thread: int | None = threading.get_ident()
-
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    setattr(owner, name, patched)
-    try:
-        yield
-    finally:
-        thread = None
-        if own is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, own)
 
 
 @contextlib.contextmanager
@@ -67,5 +48,5 @@ def silenced() -> Iterator[None]:
         replacements += [(owner, name, lambda *_, **__: None) for name in names]
     with contextlib.ExitStack() as patches:
         for replacement in replacements:
-            patches.enter_context(in_this_thread(*replacement))
+            patches.enter_context(replaced_here(*replacement))
         yield
