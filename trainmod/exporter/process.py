@@ -132,7 +132,8 @@ def quiet() -> Iterator[None]:
     finally:
         here.close()
         # Another thread's `catch_warnings` may have put a copy in the list's place.
-        for each in (filters, warnings.filters):
+        lists: Any = filters, warnings.filters
+        for each in lists:
             with contextlib.suppress(ValueError):
                 each.remove(entry)
 

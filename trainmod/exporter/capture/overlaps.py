@@ -84,7 +84,8 @@ def view_of(whole: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], off
     ends = [start + shape[axis] for start, axis in zip(starts, axes, strict=False)]
     if any(end > size for end, size in zip(ends, grid, strict=False)):
         return whole.as_strided(shape, strides, offset)
-    stored = whole.permute(sorted(range(whole.ndim), key=lambda axis: -whole.stride(axis)))
-    part = stored.view(grid)[(*map(slice, starts, ends), starts[-1])]
+    stored = whole.permute(sorted(range(whole.ndim), key=lambda axis: -whole.stride()[axis]))
+    index: Any = (*map(slice, starts, ends), starts[-1])
+    part = stored.view(grid)[index]
     part = part.permute(np.argsort(axes).tolist())
     return part.view([size if axis in axes else 1 for axis, size in enumerate(shape)]).expand(shape)
