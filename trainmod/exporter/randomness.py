@@ -219,14 +219,15 @@ DRAWS: dict[Any, Callable[..., Any]] = {
 }
 
 # These operators take a generator in an overload of its own, and draw from the hash too.
-DRAWS |= {
-    aten.rand.generator: DRAWS[aten.rand.default],
-    aten.randn.generator: DRAWS[aten.randn.default],
-    aten.rand_like.generator: DRAWS[aten.rand_like.default],
-    aten.randn_like.generator: DRAWS[aten.randn_like.default],
-    aten.randint.generator: _randint,
-    aten.randint.low_generator: _randint,
-    aten.randint_like.generator: _randint_like,
-    aten.randint_like.low_generator_dtype: _randint_like,
-    aten.randperm.generator: _permutation,
+_WITHOUT_GENERATOR = {
+    aten.rand.generator: aten.rand.default,
+    aten.randn.generator: aten.randn.default,
+    aten.rand_like.generator: aten.rand_like.default,
+    aten.randn_like.generator: aten.randn_like.default,
+    aten.randint.generator: aten.randint.default,
+    aten.randint.low_generator: aten.randint.low,
+    aten.randint_like.generator: aten.randint_like.default,
+    aten.randint_like.low_generator_dtype: aten.randint_like.low_dtype,
+    aten.randperm.generator: aten.randperm.default,
 }
+DRAWS |= {overload: DRAWS[plain] for overload, plain in _WITHOUT_GENERATOR.items()}
