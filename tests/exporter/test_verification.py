@@ -168,7 +168,7 @@ def test_a_mask_is_repeated_only_where_pytorch_repeats_it(repeats, monkeypatch, 
 
 
 def many_draws(model, h):
-    h = F.dropout(h, 0.2) + F.dropout(h, 0.0) + F.alpha_dropout(h, 0.2, True)
+    h = F.dropout(h, 0.2) + F.dropout(h, 0.0) + F.dropout(h, 1.0) + F.alpha_dropout(h, 0.2, True)
     torch.rand_like(h)
     h = F.rrelu(h, training=model.training) + torch.normal(h.detach(), 0.1)
     h = h + torch.native_dropout(h, 0.3, True)[0] + torch.rand(()) + F.gumbel_softmax(h)
@@ -311,6 +311,12 @@ def test_a_model_without_float64_is_held_to_its_own_rounding(monkeypatch, tmp_pa
     export(model, (X,), tmp_path).unlink()
     plant(monkeypatch, drop_a_gradient)
     assert "the gradient of 'first.bias' is off" in refusal(model, tmp_path)
+
+
+def test_noise_in_a_gradient_of_zero_earns_another_try():
+    quantity, zeros = Quantity("a bias before BatchNorm", 1e-4, 1e-6), np.zeros(3)
+    assert not quantity.compare(zeros + 2e-5, zeros, zeros).is_far_off
+    assert quantity.compare(zeros + 2e-3, zeros, zeros).is_far_off
 
 
 def entangled():

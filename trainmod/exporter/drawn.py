@@ -70,7 +70,7 @@ class Drawn:
         generator = np.random.default_rng(0)
         while True:
             for value in self.uniforms:
-                arrays[value] = generator.random(arrays[value].shape, np.float32)
+                arrays[value] = np.asarray(generator.random(arrays[value].shape, np.float32))
             for value in formula:
                 arrays[value] = self.evaluator.apply(value, arrays)
             yield arrays[self.result]

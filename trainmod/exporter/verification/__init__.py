@@ -20,8 +20,8 @@ from trainmod.formats.manifest import Manifest
 
 __all__ = ["Subject", "verify"]
 
-# Rounding can tip a ReLU or a maximum the other way. So a case has five tries, in three sequences.
-_TRIES = (1, 2, 2)
+# Rounding can tip a ReLU or a maximum the other way. So a case has several tries, in three rounds.
+_TRIES = (1, 2, 4)
 # The example's step counts only after so many others, in which the model's state has moved on.
 _EARLIER_STEPS = 2
 
@@ -62,12 +62,23 @@ def _failing(
         for call in calls:
             if call.case.batch is example and any(miss.is_far_off for miss in call.misses):
                 return {call.case: call.misses}
-        passed = {call.case for call in calls[lead:] if not call.misses}
-        failing = {call.case: call.misses for call in calls[lead:] if call.case not in passed}
+        for call in calls[lead:]:
+            failing[call.case] = _persisting(failing.get(call.case), call.misses)
+        failing = {case: misses for case, misses in failing.items() if misses}
         cases = list(failing)
         if not cases:
             break
     return failing
+
+
+def _persisting(earlier: list[Miss] | None, now: list[Miss]) -> list[Miss]:
+    """The arrays that no try has had right. A try that was far off vouches for none."""
+    if earlier is None or any(miss.is_far_off for miss in earlier):
+        return now
+    if any(miss.is_far_off for miss in now):
+        return earlier
+    names = {miss.name for miss in earlier}
+    return [miss for miss in now if miss.name in names]
 
 
 def _message(method: str, backend: str, example: Batch, batch: Batch, misses: list[Miss]) -> str:

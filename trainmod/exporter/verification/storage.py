@@ -85,10 +85,10 @@ def on_copies(
     """Put `tensors` on copies, converted by `dtypes`, with no `.grad`; and back at the end."""
     tensors = [x for x in tensors if _is_movable(x)]
     bases = [x._base for x in tensors if not x.is_leaf and x._base is not None]
-    movable = list({id(x): x for x in (*bases, *tensors)}.values())
+    movable = tuple({id(x): x for x in (*bases, *tensors)}.values())
     copies = Copies(movable, dtypes)
     originals = [x.data for x in movable]
-    versions = [x._version for x in movable]
+    versions = tuple(x._version for x in movable)
     grads = [(x, x.grad) for x in movable if x.is_leaf]
     retyped = [x for x in movable if not x.is_leaf and (x.dtype in dtypes or not x.is_cpu)]
 

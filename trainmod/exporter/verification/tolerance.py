@@ -18,6 +18,8 @@ class Miss:
     message: str
     # Whether it is more than a ReLU or a maximum that tipped the other way explains.
     is_far_off: bool
+    # The array that is a little off.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Quantity:
         if exact.dtype.kind != "f":
             # A near tie can change a predicted class or an order, as it does in PyTorch.
             is_equal = np.array_equal(ours, exact) or np.array_equal(ours, rounded)
-            return None if is_equal else Miss(f"{self.name} has other values", False)
+            return None if is_equal else Miss(f"{self.name} has other values", False, self.name)
         if rounded.shape != exact.shape:
             rounded = exact
         if not all(_peak(x) < _INFINITE for x in (ours, exact, rounded)):
@@ -53,7 +55,10 @@ class Quantity:
             return None
         excess = np.linalg.norm(np.maximum(np.abs(error, dtype=np.float64) - allowed, 0))
         message = f"{self.name} is off by {_peak(error):.3g}, where {allowed:.3g} is allowed"
-        return Miss(message, not excess <= _FAR_OFF * np.linalg.norm(exact.astype(np.float64)))
+        is_near = excess <= _FAR_OFF * np.linalg.norm(exact.astype(np.float64))
+        # A gradient that is truly zero, as of a bias before BatchNorm, is all rounding error.
+        noise = max(10 * allowed, 100 * self.floor)
+        return Miss(message, not (is_near or _peak(error) <= noise), self.name)
 
 
 def largest(x: Array) -> float:
