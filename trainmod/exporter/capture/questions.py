@@ -108,6 +108,11 @@ class Environment(ShapeEnv):
         self.replaced_at.setdefault(a, locate(frames_from(sys._getframe()), {}))
         super()._set_replacement(a, tgt, msg)
 
+    def branch(self, question: Any) -> bool:
+        """The answer to a comparison that the model hands to torch, as in `is_causal=n > 1`."""
+        answer = self._answer(question.node.expr, question.node.hint, None, Asker.MODEL)
+        return bool(super().evaluate_sym_node(question.node) if answer is None else answer)
+
     def decide(self, question: Any) -> bool | None:
         """The answer to `question` if it is the same at all sizes, and else None."""
         if isinstance(question, bool):
@@ -178,7 +183,7 @@ def _asker(frame: FrameType) -> Asker:
         if not is_python and str(frame.f_locals.get("file")).endswith(_LAYOUT_FILES):
             return Asker.LAYOUT
         frame = frame.f_back
-    if is_users(frame.f_code.co_filename):
+    if is_users(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<"):
         return Asker.MODEL if is_python else Asker.TORCH
     # A sort of the strides compares them in a method of its key.
     asking = frame.f_back if frame.f_code.co_name == "__lt__" and frame.f_back else frame

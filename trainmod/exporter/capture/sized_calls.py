@@ -12,19 +12,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import SymFloat, SymInt, Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainmod.exporter import process
 from trainmod.exporter.capture import sized_views
+from trainmod.exporter.composites import pooling
 
 
 @contextlib.contextmanager
 def keeping_sizes() -> Iterator[None]:
-    plain_len, plain_sqrt = len, math.sqrt
+    plain_len, plain_sqrt, plain_attention = len, math.sqrt, F.scaled_dot_product_attention
 
     def size_len(x: Any) -> Any:
         return x.shape[0] if type(x) is FakeTensor and x.ndim else plain_len(x)
@@ -32,10 +33,16 @@ def keeping_sizes() -> Iterator[None]:
     def size_sqrt(x: Any) -> Any:
         return torch.sym_sqrt(x) if isinstance(x, SymInt | SymFloat) else plain_sqrt(x)
 
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        # Its parser rejects `is_causal=n > 1` before any mode sees the call.
+        args, kwargs = tree_map_only(SymBool, _answered, (args, kwargs))
+        return plain_attention(*args, **kwargs)
+
     with (
         process.replaced_here(builtins, "len", size_len),
         process.replaced_here(builtins, "min", _extreme(min, torch.sym_min)),
         process.replaced_here(builtins, "max", _extreme(max, torch.sym_max)),
+        process.replaced_here(F, "scaled_dot_product_attention", attention),
         process.replaced_here(math, "sqrt", size_sqrt),
         # Else the gradient of a write to a view is found by strides, which hold at one size only.
         torch.autograd._force_original_view_tracking(True),
@@ -64,12 +71,20 @@ class _SizedCalls(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        has_comparison = SymBool in map(type, (*args, *kwargs.values()))
+        if has_comparison and not getattr(func, "__name__", "").startswith("sym_"):
+            args, kwargs = tree_map_only(SymBool, _answered, (args, kwargs))
         general = _GENERAL.get(func)
         if general is not None and sized_views.is_dynamic((args, kwargs)):
             result = general(*args, **kwargs)
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs)
+
+
+def _answered(question: Any) -> bool:
+    node = question.node
+    return bool(question if node.hint is None else node.shape_env.branch(question))
 
 
 def _linspace(
@@ -123,6 +138,35 @@ def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
     if not sized_views.is_dynamic([output_size]):
         return NotImplemented
     return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, *tree_leaves(output_size))).squeeze(-2)
+
+
+def _adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    if return_indices or not sized_views.is_dynamic([output_size]):
+        return NotImplemented
+    return pooling.adaptive_max_pool(input, tree_leaves(output_size))[0]
+
+
+def _interpolate(input: Tensor, size: Any = None, *_: Any, **options: Any) -> Any:
+    is_area = options.get("mode") == "area" and input.ndim == 3
+    return _adaptive_avg_pool1d(input, size) if is_area else NotImplemented
+
+
+def _unfold(x: Tensor, dimension: int, size: Any, step: Any) -> Any:
+    if not sized_views.is_dynamic([size, step]):
+        return NotImplemented
+    axis = dimension % x.ndim
+    torch._check(size <= x.shape[axis], lambda: f"a window of {size} does not fit")
+    starts = torch.arange((x.shape[axis] - size) // step + 1) * step
+    return x[(slice(None),) * axis + (starts[:, None] + torch.arange(size),)].movedim(axis + 1, -1)
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    x, index = input.movedim(dim, -1), indices.movedim(dim, -1)
+    outer = torch.broadcast_shapes(x.shape[:-1], index.shape[:-1])
+    index = torch.where(index < 0, index + x.shape[-1], index)
+    return x.expand(*outer, -1).gather(-1, index.expand(*outer, -1)).movedim(-1, dim)
 
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Any:
@@ -195,5 +239,9 @@ _GENERAL: dict[Any, Callable[..., Any]] = {
     F.avg_pool1d: _whole_pool(lambda x: x.mean(-1), 1),
     F.avg_pool2d: _whole_pool(lambda x: x.mean(-1), 2),
     F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
+    F.adaptive_max_pool1d: _adaptive_max_pool1d,
+    F.interpolate: _interpolate,
+    Tensor.unfold: _unfold,
+    **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _take_along_dim),
     F.one_hot: _one_hot,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -34,10 +33,16 @@ def sized_trace(call: Call, weights: Weights) -> Traced:
         found.append(_trace_at(call, weights, declared.hints))
     except ExportError as error:
         failure = error
-    is_settled = found and not found[0][2].environment.depends_on_hints
-    if not is_settled and (hints := _large_and_distinct(declared)) != declared.hints:
-        with contextlib.suppress(ExportError):
-            found.append(_trace_at(call, weights, hints))
+    for below in (0, 1):
+        if found and not found[-1][2].environment.depends_on_hints:
+            break
+        if found and _takes_the_example(found[-1][2]) and _share_taken(found[-1][2]) == 1:
+            break
+        if (hints := _large_and_distinct(declared, below)) != declared.hints:
+            try:
+                found.append(_trace_at(call, weights, hints))
+            except ExportError:
+                break
     found = [traced for traced in found if _takes_the_example(traced[2])]
     if found:
         return max(found, key=lambda traced: _share_taken(traced[2]))
@@ -66,13 +71,16 @@ def _trace_at(call: Call, weights: Weights, hints: Mapping[str, int]) -> Traced:
     return traced
 
 
-def _large_and_distinct(symbols: Symbols) -> dict[str, int]:
-    """Sizes at which little is equal by chance, and a split has all its pieces."""
+def _large_and_distinct(symbols: Symbols, below: int) -> dict[str, int]:
+    """Sizes at which little is equal by chance, and a split has all its pieces.
+
+    With `below`, they are that much smaller, and so have other divisors.
+    """
     hints: dict[str, int] = {}
     for name, (least, greatest) in symbols.declared.items():
         is_small = greatest is not None and greatest <= _LARGEST_HINT
         size = greatest if greatest is not None and is_small else 2 * symbols.hints[name] + 11
-        size = min(size, greatest or size)
+        size = max(min(size, greatest or size) - below, least, 2)
         while size in hints.values() and size > max(least, 2):
             size -= 1
         hints[name] = size

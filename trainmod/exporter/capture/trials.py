@@ -58,7 +58,7 @@ def limits(
             harmless.append(_describe(doubts, case))
     if len(harmless) == 1:
         return [_equal(formula, value) for formula, value in doubts.items()]
-    if len(harmless) > len(cases) and (symbols.environment.samples.is_complete or len(doubts) == 1):
+    if len(harmless) > len(cases) and symbols.environment.samples.is_complete:
         return []
     return [functools.reduce(lambda a, b: ("or", a, b), harmless)]
 

@@ -126,7 +126,7 @@ def symbols_in(size: Any) -> set[str]:
 def substitute(size: Dim, sizes: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
-    return int(size.subs({symbol: sizes[symbol.name] for symbol in size.free_symbols}))
+    return int(size.xreplace({x: sympy.Integer(sizes[x.name]) for x in size.free_symbols}))
 
 
 def upper_bound(size: Dim, bounds: Bounds) -> int | None:

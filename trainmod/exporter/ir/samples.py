@@ -62,10 +62,12 @@ def _drawn(bounds: dims.Bounds, traced: Mapping[str, int]) -> dict[str, Array]:
     generator = np.random.default_rng(0)
     alike: dict[int, Array] = {}
     sizes = {}
-    for name, (least, greatest) in bounds.items():
+    for position, (name, (least, greatest)) in enumerate(bounds.items()):
+        # Each choice of dimensions is at its least once, with the others as they were traced.
+        corners = np.where(np.arange(256) >> position % 8 & 1, least, traced[name])
         own, shared = generator.choice(_some_of(least, greatest), (2, _MOST_POINTS // 4))
         shared = alike.setdefault(traced[name], shared).clip(least, greatest)
-        sizes[name] = np.concatenate([own, shared, [traced[name]]])
+        sizes[name] = np.concatenate([own, shared, corners])
     return sizes
 
 
