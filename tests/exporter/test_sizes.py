@@ -57,15 +57,27 @@ def test_the_example_ties_nothing(program, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("h = h - h.mean(0) if B > 1 else h", "rows"),
+        ("h = 2 * h - h.detach() if L == 1 else h", "length"),
+        ("h = h * 2 if B * L != 1 else h", "rows"),
+        ("h = h * 2 if B == 1 and L > 10 else h", "rows"),
+        ("h = h * 2 if B == 1 and not self.training else h", "rows"),
+        ("h = h * (B != 1) + h", "rows"),
+        ("h = h.squeeze(0).cumsum(0).reshape(B, L, D)", "rows"),
+    ],
+)
+def test_another_result_at_size_one_is_refused_without_verification(line, name, tmp_path):
+    with pytest.raises(trainmod.ExportError, match=rf"Dim\('{name}', min=2\)"):
+        Program([line]).export(tmp_path, "onnxruntime")
+
+
+@pytest.mark.parametrize(
     ("line", "is_refused"),
     [
-        ("h = h - h.mean(0) if B > 1 else h", lambda rows, length: rows == 1),
-        ("h = 2 * h - h.detach() if L == 1 else h", lambda rows, length: length == 1),
-        ("h = h * 2 if B * L != 1 else h", lambda rows, length: rows == length == 1),
-        ("h = h * 2 if B == 1 and L > 10 else h", lambda rows, length: rows == 1),
-        ("h = h * 2 if B == 1 and not self.training else h", lambda rows, length: rows == 1),
-        ("h = h * (B != 1) + h", lambda rows, length: rows == 1),
-        ("h = h.squeeze(0).cumsum(0).reshape(B, L, D)", lambda rows, length: rows == 1),
+        ("assert B > 1", lambda rows, length: rows == 1),
+        ("h = h * 2 if L > 3 else h", lambda rows, length: length <= 3),
         ("h = h * len(h.split(8, 1))", lambda rows, length: length > 8),
         ("h = attend(h, h, h, is_causal=L > 1)", lambda rows, length: False),
     ],

@@ -18,6 +18,8 @@ import sympy
 import torch
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from trainmod.exporter.capture.location import Location, frames_from, is_users, locate
 from trainmod.exporter.ir import dims
@@ -27,6 +29,10 @@ from trainmod.exporter.ir.samples import Samples
 _MESSENGERS = {sym_node.__file__, symbolic_shapes.__file__, torch.__file__, __file__}
 # Torch's functions that work out strides, which a graph does not have.
 _LAYOUT = re.compile("contiguous|stride|should_swap|memory_format|channels_last|overlapping")
+_RESHAPES = (
+    *(torch.reshape, torch.Tensor.reshape, torch.Tensor.reshape_as, torch.Tensor.contiguous),
+    *(torch.flatten, torch.Tensor.flatten),
+)
 _LAYOUT_FILES = ("Contiguity.h", "TensorUtils.cpp", "SymbolicShapeMeta.cpp", "MemoryFormat.h")
 
 
@@ -136,6 +142,8 @@ class Environment(ShapeEnv):
                 size.node.evaluate()
             elif formula.free_symbols:
                 self.doubts[formula] = int(traced)
+                if isinstance(size, torch.SymBool):
+                    self.branches[formula] = None
 
     def values(self, formula: Any) -> Array | None:
         """`formula` at each sample, or None if it is not integer arithmetic on the sizes."""
@@ -164,7 +172,7 @@ class Environment(ShapeEnv):
         if self.samples.is_complete:
             above_one = np.min(list(self.samples.sizes.values()), axis=0) > 1
             return self._holds(fact, self.allowed() & above_one)
-        from_two = symbolic_shapes.ValueRanges(2, symbolic_shapes.int_oo)
+        from_two = ValueRanges(2, int_oo)
         ranges = tuple((symbol, from_two) for symbol in fact.free_symbols)
         return self._maybe_evaluate_static(fact, var_to_range=ranges) is sympy.true
 
@@ -185,6 +193,8 @@ def _asker(frame: FrameType) -> Asker:
         frame = frame.f_back
     if is_users(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<"):
         return Asker.MODEL if is_python else Asker.TORCH
+    if frame.f_code.co_name == "__torch_function__" and frame.f_locals.get("func") in _RESHAPES:
+        return Asker.LAYOUT
     # A sort of the strides compares them in a method of its key.
     asking = frame.f_back if frame.f_code.co_name == "__lt__" and frame.f_back else frame
     return Asker.LAYOUT if _LAYOUT.search(asking.f_code.co_qualname) else Asker.TORCH

@@ -62,8 +62,9 @@ def _from_front(env: Environment, index: Size, size: Size) -> Size:
 def _simplest(env: Environment, size: Size, *candidates: Size) -> Size:
     """`size`, or a number or candidate that it always equals."""
     for candidate in (_hint(size), *candidates):
-        if isinstance(size, torch.SymInt) and env.always((size == candidate).node.expr):
-            torch._check(size == candidate)
+        is_equal = size == candidate
+        if isinstance(is_equal, torch.SymBool) and env.always(is_equal.node.expr):
+            torch._check(is_equal)
             return candidate
     return size
 
@@ -161,7 +162,7 @@ def _view_strides(env: Environment, x: Tensor, shape: Sequence[Size]) -> Sequenc
     """They only decide whether a later reshape copies, so they need no condition."""
     with env.suppress_guards():
         if x.numel() == 0 or x.is_contiguous():
-            return make_contiguous_strides_for(shape)
+            return make_contiguous_strides_for(list(shape))
         return aten.view.default(x, shape).stride()
 
 

@@ -37,30 +37,46 @@ _TOLERANCE = 1e-4
 def limits(
     traced: Traced, retrace: Callable[[Symbols], Traced], call: Call, weights: Weights
 ) -> list[Extent]:
-    """Conditions that rule out the doubtful sizes at which the graph is not the model."""
+    """Conditions that rule out the doubtful sizes at which the graph is not the model.
+
+    If the model has a working path of its own for a size of 1, the export is refused instead.
+    """
     symbols = traced[2]
     doubts = {symbols.extent(x): value for x, value in symbols.environment.doubts.items()}
     doubts = {formula: value for formula, value in doubts.items() if not isinstance(formula, int)}
     if not doubts:
         return []
+    asked = symbols.environment.branches
     allowed = symbols.environment.allowed()
     samples = {name: x[np.broadcast_to(allowed, x.shape)] for name, x in symbols.samples().items()}
     values = np.stack([evaluate_at(formula, samples) for formula in doubts], axis=1).astype(int)
     cases = [case for case in np.unique(values, axis=0) if list(case) != list(doubts.values())]
     if len(cases) > _MOST_TRIALS:
         return [_equal(formula, value) for formula, value in doubts.items()]
+    branches = {symbols.extent(x) for x in symbols.environment.doubts if x in asked}
     harmless = [_describe(doubts, list(doubts.values()))]
     for case in cases:
         region = {name: x[(values == case).all(axis=1)] for name, x in samples.items()}
         changed = [x for (x, value), now in zip(doubts.items(), case, strict=True) if now != value]
         varied = set().union(*map(extents.symbols, changed))
-        if _agrees(traced, retrace, call, weights, region, varied):
+        agrees = _agrees(traced, retrace, call, weights, region, varied)
+        if agrees:
             harmless.append(_describe(doubts, case))
+        elif agrees is not None and branches.issuperset(changed):
+            raise _another_path(sorted(name for name in varied if region[name].min() == 1))
     if len(harmless) == 1:
         return [_equal(formula, value) for formula, value in doubts.items()]
     if len(harmless) > len(cases) and symbols.environment.samples.is_complete:
         return []
     return [functools.reduce(lambda a, b: ("or", a, b), harmless)]
+
+
+def _another_path(names: list[str]) -> ExportError:
+    return ExportError(
+        f"the model's code takes another path, with another result, when the dynamic dimension "
+        f"{' or '.join(map(repr, names))} is 1, and an artifact holds one path. Remove that branch "
+        f"(or `squeeze`), or declare {' and '.join(f'Dim({name!r}, min=2)' for name in names)}."
+    )
 
 
 def _equal(formula: Extent, value: int) -> Extent:
@@ -79,8 +95,11 @@ def _agrees(
     weights: Weights,
     region: Mapping[str, Array],
     varied: set[str],
-) -> bool:
-    """Whether the graphs match a trace with the dimensions `varied` fixed, inside `region`."""
+) -> bool | None:
+    """Whether the graphs match a trace with the dimensions `varied` fixed, inside `region`.
+
+    None if either cannot run there.
+    """
     symbols = traced[2]
     distance = sum(np.abs(x - symbols.hints[name]) for name, x in region.items())
     sizes = {name: int(x[np.argmin(distance)]) for name, x in region.items()}
@@ -91,7 +110,7 @@ def _agrees(
     graphs = traced[0].results + traced[1].results
     needs = size_conditions(graphs, {name: (size, size) for name, size in sizes.items()})
     if not all(extents.resolve(condition, sizes) for condition in needs):
-        return False
+        return None
     try:
         other = retrace(Symbols(symbols.environment.generality, sizes, fixed))
         # The other side may branch again, on the dimensions that are left.
@@ -104,7 +123,7 @@ def _agrees(
             for ours, theirs in zip(traced[:2], other[:2], strict=True)
         )
     except (ExportError, NotImplementedError, IndexError, ValueError, RuntimeError):
-        return False
+        return None
 
 
 def _feeds(
