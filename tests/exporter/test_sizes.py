@@ -38,7 +38,7 @@ def test_a_random_program_is_right_at_every_size(number, backend, tmp_path):
 
 
 def test_a_slice_may_clamp_or_be_empty(backend, tmp_path):
-    lines = ["h = torch.cat([h[:, L // 2, None], self.linear(h[:, 3:8]).softmax(1), h[:, -3:]], 1)"]
+    lines = ["h = torch.cat([h[:, L // 2, None], self.linear(h[:, 3:8]).roll(1, 1), h[:, -3:]], 1)"]
     assert programs.judge(Program(lines), tmp_path, backend) == RIGHT
 
 

@@ -153,13 +153,15 @@ def to_extent(size: Any) -> Extent:
         return ("==", to_extent(size.args[0]), 0)
     if isinstance(size, functions.PythonMod):
         # ExecuTorch's remainder has the sign of the dividend.
-        a, b = map(to_extent, size.args)
+        a, b = to_extent(size.args[0]), _divisor(size.args[1])
         return ("+", a, ("*", -1, ("*", b, ("//", a, b))))
     if isinstance(size, sympy.GreaterThan | sympy.StrictGreaterThan):
         size = size.reversed
     kind, operands = type(size).__name__, size.args
     if kind in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
         kind, operands = "Mul", (operands[0],) * int(operands[1])
+    if _OPERATIONS.get(kind) in ("//", "%"):
+        return (_OPERATIONS[kind], to_extent(operands[0]), _divisor(operands[1]))
     if kind in _OPERATIONS:
         operation = _OPERATIONS[kind]
         return functools.reduce(lambda a, b: (operation, a, b), map(to_extent, operands))
@@ -167,6 +169,14 @@ def to_extent(size: Any) -> Extent:
         top, bottom = _as_fraction(operands[0])
         return to_extent(ceil_div(top, bottom) if kind == "CeilToInt" else floor_div(top, bottom))
     raise NotImplementedError(f"the size {size} is not integer arithmetic on the inputs' sizes")
+
+
+def _divisor(size: Any) -> Extent:
+    """With 1 in the place of 0, the length of an empty axis, which would crash a runtime."""
+    extent = to_extent(size)
+    if size.is_nonzero:
+        return extent
+    return ("+", extent, ("max", ("+", 1, ("min", extent, ("*", -1, extent))), 0))
 
 
 def _as_fraction(size: Any) -> tuple[Dim, Dim]:
