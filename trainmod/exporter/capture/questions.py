@@ -29,9 +29,10 @@ from trainmod.exporter.ir.samples import Samples
 _MESSENGERS = {sym_node.__file__, symbolic_shapes.__file__, torch.__file__, __file__}
 # Torch's functions that work out strides, which a graph does not have.
 _LAYOUT = re.compile("contiguous|stride|should_swap|memory_format|channels_last|overlapping")
-_RESHAPES = (
+# Calls whose C++ asks only about strides.
+_LAYOUT_CALLS = (
     *(torch.reshape, torch.Tensor.reshape, torch.Tensor.reshape_as, torch.Tensor.contiguous),
-    *(torch.flatten, torch.Tensor.flatten),
+    *(torch.flatten, torch.Tensor.flatten, torch.adaptive_avg_pool1d),
 )
 _LAYOUT_FILES = ("Contiguity.h", "TensorUtils.cpp", "SymbolicShapeMeta.cpp", "MemoryFormat.h")
 
@@ -193,7 +194,8 @@ def _asker(frame: FrameType) -> Asker:
         frame = frame.f_back
     if is_users(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<"):
         return Asker.MODEL if is_python else Asker.TORCH
-    if frame.f_code.co_name == "__torch_function__" and frame.f_locals.get("func") in _RESHAPES:
+    is_intercepted = frame.f_code.co_name == "__torch_function__"
+    if is_intercepted and frame.f_locals.get("func") in _LAYOUT_CALLS:
         return Asker.LAYOUT
     # A sort of the strides compares them in a method of its key.
     asking = frame.f_back if frame.f_code.co_name == "__lt__" and frame.f_back else frame

@@ -122,7 +122,7 @@ def _agrees(
             _same(ours, theirs, feeds, sizes)
             for ours, theirs in zip(traced[:2], other[:2], strict=True)
         )
-    except (ExportError, NotImplementedError, IndexError, ValueError, RuntimeError):
+    except (ExportError, ArithmeticError, IndexError, ValueError, RuntimeError):
         return None
 
 

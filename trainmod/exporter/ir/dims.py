@@ -81,6 +81,10 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     return dim(exact if exact.is_integer else functions.FloorDiv(a, b))
 
 
+def remainder(a: Dim, b: Dim) -> Dim:
+    return a % b if is_static(a, b) else dim(functions.PythonMod(a, b))
+
+
 def divides(n: int, size: Dim) -> bool:
     return bool(size % n == 0)
 

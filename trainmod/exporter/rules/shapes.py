@@ -241,6 +241,20 @@ def flip(out: Result, x: Value, axes: list[int]) -> Value:
     return x
 
 
+@rule("roll")
+def roll(out: Result, x: Value, shifts: list[Dim], axes: list[int]) -> Any:
+    """PyTorch's decomposition divides by the axis's length, which may be 0 at some sizes."""
+    if not axes or dims.is_static(*x.shape):
+        return NotImplemented
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.shape[axis]
+        start = dims.remainder(-shift, dims.larger(size, 1))
+        x = ops.concat(
+            [ops.slice_(x, axis, start, size - start), ops.slice_(x, axis, 0, start)], axis
+        )
+    return x
+
+
 def _triangle(name: str, positions: Any) -> None:
     @rule(name)
     def indices(out: Result, rows: Dim, columns: Dim, offset: Dim, *_: object) -> Value:
