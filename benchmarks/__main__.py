@@ -13,7 +13,7 @@ from benchmarks.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.lab import Lab, cache_folder, say
 from benchmarks.process import Limits, MachineFullError, WorkerError
 from benchmarks.race import Schedule
-from benchmarks.targets import MODELS
+from benchmarks.workload import MODELS, OPTIONAL_MODELS
 
 _CACHE = ROOT / ".bench_cache"
 
@@ -32,7 +32,12 @@ def _names(known: Sequence[str], **groups: Sequence[str]) -> Callable[[str], lis
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--models", type=_names(MODELS), default=MODELS, help=",".join(MODELS))
+    add(
+        "--models",
+        type=_names(MODELS + OPTIONAL_MODELS, usual=MODELS),
+        default=MODELS,
+        help=f"usual ({','.join(MODELS)}), or any of those and {','.join(OPTIONAL_MODELS)}",
+    )
     add(
         "--contenders",
         type=_names(list(CONTENDERS), ours=OURS, peers=PEERS),
@@ -42,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--reference",
         type=Path,
-        default=ROOT.parent / "shared/reference/models.py",
+        default=ROOT / "benchmarks/reference/models.py",
         help="the file that defines the models",
     )
     add(
@@ -79,8 +84,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--rounds must be at least 1")
     if not options.reference.is_file():
         parser.error(
-            f"the models are not part of this repository, and {options.reference} does not exist. "
-            "Pass --reference PATH: docs/performance.md says what that file must define."
+            f"{options.reference} does not exist. Pass --reference PATH for a file like "
+            "benchmarks/reference/models.py, or leave it out for that one."
         )
     if "onnxruntime" in options.contenders and not options.stock_python.exists():
         parser.error(
@@ -98,7 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     exports = run.prepare(lab, options.models, options.contenders, extras)
     if not options.prepare:
         schedule = Schedule(options.rounds, options.seconds)
-        print(report.markdown(run.measure(lab, exports, schedule, extras, options.results)))
+        results = run.measure(lab, exports, schedule, extras, options.results)
+        print(report.markdown(results), report.verdicts(results), sep="\n\n")
         say(f"\nResults are in {options.results}, and each process's log under {lab.cache}.")
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.report import number
+from benchmarks.formatting import number
 
 _OURS, _PEER, _INK = "#1f6fb2", "#a9afb7", "#24292f"
 

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks import ROOT
 from benchmarks.contenders import CONTENDERS
 from benchmarks.process import Limits, Worker, WorkerError
 from benchmarks.workload import Workload
@@ -30,7 +31,8 @@ def versions() -> dict[str, str]:
 
 def cache_folder(root: Path, reference: Path) -> Path:
     """A folder of its own for each set of library versions and model definitions."""
-    digest = hashlib.sha256(json.dumps(versions()).encode() + reference.read_bytes())
+    models = reference.read_bytes() + (ROOT / "benchmarks/reference/large.py").read_bytes()
+    digest = hashlib.sha256(json.dumps(versions()).encode() + models)
     return root / digest.hexdigest()[:12]
 
 

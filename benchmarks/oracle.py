@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import gradients
+from benchmarks.reference import large
 from benchmarks.workload import Workload
 
 
 def build(workload: Workload) -> Any:
     """The reference file's `Case`, whose weights are seeded and so the same in every process."""
+    if workload.model in large.CASES:
+        return large.build(workload.model)
     spec = importlib.util.spec_from_file_location("reference_models", workload.reference)
     assert spec and spec.loader
     models = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.dont_write_bytecode, before = True, sys.dont_write_bytecode  # the folder is not ours
+    sys.dont_write_bytecode, before = True, sys.dont_write_bytecode  # the folder may not be ours
     spec.loader.exec_module(models)
     sys.dont_write_bytecode = before
     return models.build(workload.model)

@@ -39,7 +39,7 @@ def summarise(medians: Sequence[float]) -> dict[str, Any]:
 
 def in_turn(names: Sequence[Any], number: int) -> list[Any]:
     """Every other round runs backwards, so that a drift in the machine's speed favours nobody."""
-    return list(names)[:: -1 if number % 2 else 1]
+    return list(reversed(names) if number % 2 else names)
 
 
 def _comparisons(worker: Worker, work: Workload) -> Iterator[gradients.Comparison]:

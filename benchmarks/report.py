@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import targets
+from benchmarks import chart, targets
 from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.formatting import number
+from benchmarks.workload import MODELS, OPTIONAL_MODELS
 
 Results = dict[str, Any]
 _START, _END = "<!-- results: written by python -m benchmarks --publish -->", "<!-- end results -->"
@@ -21,12 +23,6 @@ _LIBRARIES = {
 }
 
 
-def number(value: float) -> str:
-    """Three significant digits, with no exponent."""
-    decimals = max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
-    return f"{value:,.{decimals}f}"
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int) -> str:
     rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
     padded = ([*row, *[""] * (len(header) - len(row))] for row in (header, rule, *rows))
@@ -35,7 +31,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns
 
 def models(results: Results) -> dict[str, Any]:
     """The measured models in their usual order, without the enlarged batches."""
-    return {name: results["models"][name] for name in targets.MODELS if name in results["models"]}
+    measured = results["models"]
+    return {name: measured[name] for name in MODELS + OPTIONAL_MODELS if name in measured}
 
 
 def _machine(results: Results) -> str:
@@ -119,32 +116,56 @@ def _exports(results: Results) -> str:
     return f"Time, peak memory and the size of what is written.\n\n{table}"
 
 
-def _targets(results: Results) -> str:
+def _against_eager(results: Results) -> str:
+    standings = {name: found for name, found in targets.standings(results).items() if found}
+    if not standings:
+        return ""
+
+    def cell(name: str, model: str) -> str:
+        if model not in standings[name]:
+            return ""
+        speed, memory = standings[name][model]
+        return f"{speed:.2f}x, {memory:.2f}"
+
+    def mean(name: str) -> str:
+        averaged = MODELS[1:]
+        if not set(averaged) <= standings[name].keys():
+            return ""
+        return f"{statistics.geometric_mean(standings[name][m][0] for m in averaged):.2f}x"
+
+    rows = [[f"`{model}`", *(cell(name, model) for name in standings)] for model in models(results)]
+    rows.append(["geometric mean, `mlp` to `smollm_lora`", *map(mean, standings)])
+    table = _table(["model", *(f"`{name}`" for name in standings)], rows, text_columns=1)
+    return f"Each backend's speed, and its peak memory, as multiples of eager's.\n\n{table}"
+
+
+def verdicts(results: Results) -> str:
+    """The project's targets as this run meets or misses them. The manual leaves these out."""
     judged = targets.judge(results)
     rows = [(t.what, t.goal, t.measured, t.status) for t in judged if t.measured]
-    left_out = f" This run left out {len(judged) - len(rows)} more." * (len(rows) < len(judged))
+    note = "A figure in bold misses its target."
+    if len(rows) < len(judged):
+        note += f" This run left out {len(judged) - len(rows)} more."
     table = _table(["what", "target", "measured", "result"], rows, text_columns=4)
-    return f"A figure in bold misses its target.{left_out}\n\n{table}"
+    return f"### Targets\n\n{note}\n\n{table}"
 
 
-def markdown(results: Results, chart: str | None = None) -> str:
+def markdown(results: Results, picture: str | None = None) -> str:
     sections = {
+        "Against eager": _against_eager(results),
         "Steps": _steps(results),
         "Failures and wrong gradients": _faults(results),
-        "Targets": _targets(results),
         "Export": _exports(results),
     }
     parts = [_machine(results)]
-    if chart:
-        parts.append(f"![Steps a second and peak memory of each contender]({chart})")
+    if picture:
+        parts.append(f"![Steps a second and peak memory of each contender]({picture})")
     parts += [f"### {title}\n\n{body}" for title, body in sections.items() if body]
     return "\n\n".join(parts)
 
 
 def publish(results: Results, page: Path) -> None:
     """Replace what stands between the page's two markers, and draw the chart beside it."""
-    from benchmarks import chart
-
     before, start, rest = page.read_text(encoding="utf-8").partition(_START)
     _, end, after = rest.partition(_END)
     if not (start and end):

@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.lab import Lab
 from benchmarks.race import Result, Schedule, race
 from benchmarks.targets import GROWTH, GROWTH_MODELS, LARGE_MODELS
-from benchmarks.workload import Workload
+from benchmarks.workload import OPTIONAL_MODELS, Workload
 
 Exports = dict[tuple[Workload, str], Result]
 
@@ -50,7 +50,7 @@ def prepare(
     """Exporting keeps about one core busy, so the small models go beside the large ones."""
 
     def lane(large: bool) -> dict[str, Exports]:
-        chosen = (model for model in models if (model in LARGE_MODELS) == large)
+        chosen = (model for model in models if (model in LARGE_MODELS + OPTIONAL_MODELS) == large)
         return {model: _prepare_model(lab, model, contenders, extras) for model in chosen}
 
     with ThreadPool(1) as pool:  # its thread is a daemon, so Ctrl-C does not wait for it

@@ -6,34 +6,18 @@ import itertools
 import pkgutil
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import gradients
 from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.probes.bare import bare_timer
 from benchmarks.process import megabytes
+from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload
 
 # Past this, a step gains nothing from warm caches and is too dear to run twice.
 _SLOW_STEP_SECONDS = 0.1
-
-
-def median_seconds(
-    action: Callable[[], object], seconds: float, before: Callable[[], object] | None = None
-) -> float:
-    """The median time of `action`, repeated for `seconds` and at least once."""
-    samples: list[float] = []
-    now = time.perf_counter()
-    deadline = now + seconds
-    while now < deadline or not samples:
-        if before:
-            before()
-        start = time.perf_counter()
-        action()
-        now = time.perf_counter()
-        samples.append(now - start)
-    return statistics.median(samples)
 
 
 def _contender(workload: dict[str, Any], name: str) -> Contender:
@@ -114,8 +98,6 @@ class Session:
 
     def overhead(self, seconds: float) -> dict[str, float]:
         """Our step and the runtime's bare call on the same file, turn by turn."""
-        from benchmarks.probes.bare import bare_timer
-
         bare, turn = bare_timer(self.contender), seconds / 100
         turns = [(bare(turn), median_seconds(self.step, turn)) for _ in range(50)]
         return {

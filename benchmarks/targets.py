@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,8 +12,8 @@ from typing import Any
 from benchmarks.contenders import OURS, PEERS
 from benchmarks.probes import OPTIMIZER_MODELS
 from benchmarks.race import DRIFT_MODELS, DRIFT_STEPS
+from benchmarks.workload import MODELS
 
-MODELS = ("xor", "mlp", "cnn", "mobilenet_v2", "lstm_state", "minilm", "smollm_lora")
 LARGE_MODELS = ("minilm", "smollm_lora")
 GROWTH_MODELS = ("mlp", "cnn")
 GROWTH = 10
@@ -195,6 +197,17 @@ def _growth(f: Figures, name: str) -> Iterator[Target]:
         lambda x: x < _FLAT_MB,
         "{:.2f} MB",
     )
+
+
+def standings(results: dict[str, Any]) -> dict[str, dict[str, tuple[float, float]]]:
+    """By backend and model: its speed, and its peak memory, as multiples of eager's."""
+    figures = Figures(results)
+    found: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in OURS}
+    for name, model in itertools.product(OURS, results["models"]):
+        with contextlib.suppress(KeyError, _Unusable, _NoRival):
+            memory = figures.of(model, name)["peak_mb"] / figures.of(model, "eager")["peak_mb"]
+            found[name][model] = figures.over_eager(model, [name]), memory
+    return found
 
 
 def judge(results: dict[str, Any]) -> list[Target]:

@@ -11,6 +11,10 @@ import numpy as np
 
 Batch = tuple[np.ndarray, ...]
 
+MODELS = ("xor", "mlp", "cnn", "mobilenet_v2", "lstm_state", "minilm", "smollm_lora")
+# Those of reference/large.py, which run only when they are asked for.
+OPTIONAL_MODELS = ("qwen_lora", "smollm_long", "lstm_long", "large_table")
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks import LEARNING_RATE, THREADS
-from benchmarks.session import median_seconds
+from benchmarks.timing import median_seconds
 
 
 class AdamW:

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import Contender
-from benchmarks.contenders.ours import Ours
-from benchmarks.session import median_seconds
+from benchmarks.timing import median_seconds
 from benchmarks.workload import Batch
 
 Timer = Callable[[float], float]
@@ -47,9 +45,8 @@ def _onnxruntime() -> Timer:
     return functools.partial(median_seconds, functools.partial(run, binding._iobinding, options))
 
 
-def bare_timer(contender: Contender) -> Timer:
-    """A function that repeats the bare call for so many seconds, and gives its median time."""
-    assert isinstance(contender, Ours)
+def bare_timer(contender: Any) -> Timer:
+    """For a contender of ours: repeats the bare call for so many seconds, and gives its median."""
     if contender.backend == "executorch":
         return _executorch(contender.artifact, contender.workload.batch(0))
     return _onnxruntime()

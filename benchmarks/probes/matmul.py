@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import THREADS
 from benchmarks.contenders import forbid_torch
-from benchmarks.session import median_seconds
+from benchmarks.timing import median_seconds
 
 SIZE = 1024
 

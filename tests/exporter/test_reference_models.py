@@ -1,13 +1,11 @@
 """The models that the project is measured on, on every backend."""
 
-import importlib.util
-import sys
-
 import numpy as np
 import pytest
 import torch
 
 import trainmod
+from benchmarks.reference import models as reference
 from tests.exporter.agreement import assert_right, call, export
 
 NAMES = [
@@ -18,22 +16,14 @@ NAMES = [
 LARGE = ["minilm", "smollm_lora"]
 
 
-@pytest.fixture(scope="module")
-def reference(shared):
-    spec = importlib.util.spec_from_file_location("reference", shared / "reference" / "models.py")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def test_every_reference_model_is_listed(reference):
+def test_every_reference_model_is_listed():
     assert set(reference.CASES) == {*NAMES, *LARGE}
 
 
 @pytest.mark.parametrize(
     "name", [*NAMES, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE)]
 )
-def test_gradients_and_ten_steps_follow_pytorch(reference, name, backend, tmp_path):
+def test_gradients_and_ten_steps_follow_pytorch(name, backend, tmp_path):
     case = reference.build(name)
     model = case.module
     with trainmod.load(export(model, case.batch(), tmp_path, backend, verify=False)) as module:

@@ -12,6 +12,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.lab import Lab
 from benchmarks.process import Limits, Worker, WorkerError
 from benchmarks.race import in_turn, summarise
+from benchmarks.reference import large, models
+from benchmarks.workload import MODELS, OPTIONAL_MODELS
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -111,7 +113,7 @@ def results():
         "date": "2000-01-01",
         "machine": {"processor": "a processor", "threads": 2, "python": "3.11"},
         "peaks": {"torch": {"version": "2", "gflops": 100}},
-        "models": {name: {"flops": 1e11, "contenders": contenders()} for name in targets.MODELS},
+        "models": {name: {"flops": 1e11, "contenders": contenders()} for name in MODELS},
         "optimizer": {},
     }
 
@@ -162,7 +164,14 @@ def test_publishing_replaces_only_the_results(results, tmp_path):
     assert once.endswith(manual.partition("<!-- end results -->")[2])
     assert f"{CONTENDERS['executorch-recipe'].label} on `cnn`: `export: no kernel in op.cc`" in once
     assert "| PyTorch eager | right | 2,000 | ±0% | 2,000 | 50 (50%) | 200 | 150 | 1.00 |" in once
+    assert "| `cnn` | 2.00x, 0.50 |" in once
+    assert "Targets" not in once
     assert "smollm_lora" in page.with_suffix(".svg").read_text()
+
+
+def test_every_model_that_can_be_asked_for_is_in_the_repository():
+    assert set(MODELS) <= models.CASES.keys()
+    assert set(OPTIONAL_MODELS) == large.CASES.keys()
 
 
 @linux

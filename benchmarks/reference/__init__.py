@@ -1,0 +1,1 @@
+"""The models that gradients, speed and memory are measured on."""
