@@ -11,6 +11,7 @@ from tests.support import BACKENDS, ROOT
 
 # Tests import onnxruntime themselves, and its stock build would report usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("TRAINMOD_CHECK_PASSES", "1")
 
 
 def pytest_addoption(parser):

@@ -4,22 +4,25 @@ import numpy as np
 import pytest
 
 import trainmod
-from tests.exporter.graphs import Graph
+from tests.exporter.graphs import Case
 from trainmod.exporter import executorch
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT
 
 
 def test_the_quicker_erf_that_only_gradients_use(monkeypatch, tmp_path):
-    graph = Graph("executorch")
+    graph = Case("executorch")
     x = graph.given(np.array([np.nan, np.inf, -np.inf, 1e33, *np.linspace(-6, 6, 601)], FLOAT))
     lower = executorch.lower
-    monkeypatch.setattr(executorch, "lower", lambda xs, sizes, *_: lower(xs, sizes, range(len(xs))))
-    graph.check({"erf": ops.unary("erf", x)}, tmp_path, atol=3e-7)
+    monkeypatch.setattr(
+        executorch, "lower", lambda g, sizes, *_: lower(g, sizes, range(len(g.results)))
+    )
+    graph.check({"erf": ops.unary(prims.ERF, x)}, tmp_path, atol=3e-7)
 
 
 def test_bounds_too_large_for_memory_are_refused(tmp_path):
-    graph, size = Graph("executorch", {"n": 2**20}), dims.symbol("n", 2**20)
+    graph, size = Case("executorch", {"n": 2**20}), dims.symbol("n", 2**20)
     x = graph.floats(size, 1)
     with pytest.raises(trainmod.ExportError, match="smaller max="):
         graph.load([ops.mul(x, ops.reshape(x, (1, size)))], tmp_path)

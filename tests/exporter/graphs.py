@@ -6,14 +6,18 @@ import trainmod
 from tests.support import SUFFIXES
 from trainmod.exporter import executorch, onnx
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.program import Method, Program
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.program import JointMethod, Program
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.formats import onnx_file, ort_folder
 from trainmod.formats.manifest import Manifest, MethodManifest, Port
 
+WEIGHT = Value(prims.STATE, name="w", shape=(1,), dtype=FLOAT)
 
-class Graph:
+
+class Case:
     """Collects inputs with their values. A symbol in a shape has the size in `sizes`."""
 
     def __init__(self, backend, sizes=None):
@@ -26,7 +30,9 @@ class Graph:
     def given(self, array, shape=None):
         array = np.asarray(array)
         name = f"x{len(self.inputs)}"
-        self.inputs.append(Value("input", (), shape or array.shape, array.dtype, name=name))
+        self.inputs.append(
+            Value(prims.INPUT, name=name, shape=shape or array.shape, dtype=array.dtype)
+        )
         self.feeds[name] = array
         return self.inputs[-1]
 
@@ -48,11 +54,11 @@ class Graph:
 
         names = [f"y{i}" for i in range(len(results))]
         needs = dict.fromkeys(names, tuple(self.feeds))
-        outputs, weight = ports(results, names), Value("state", (), (1,), FLOAT, name="w")
+        outputs = ports(results, names)
         symbols = {name: (1, size + 3) for name, size in self.sizes.items()}
         inputs = ports(self.inputs, self.feeds)
         described = MethodManifest(inputs, outputs, outputs, (), needs, ("w",), (), symbols, (), ())
-        method = Method(tuple(self.inputs), tuple(results), (weight,), (), tuple(results))
+        method = JointMethod(tuple(self.inputs), Graph.of([*results, WEIGHT]), Graph.of(results))
         manifest = Manifest({"forward": described}, (Port("w", (1,), "float32"),), "", 0, 0, 0)
         return Program(manifest, {"forward": method}, {"w": np.zeros(1, FLOAT)})
 
@@ -67,7 +73,9 @@ class Graph:
 
     def check(self, results, folder, rtol=2e-5, atol=2e-5):
         """`results`, a dict by name, are what the reference evaluator gives, on a second run."""
-        expected = evaluate(list(results.values()), self.feeds, self.sizes)
+        expected = evaluate(
+            list(results.values()), self.feeds | {"w": np.zeros(1, FLOAT)}, self.sizes
+        )
         with self.load(list(results.values()), folder) as module:
             module.execute_forward_backward("forward", self.feeds)
             found = module.execute_forward_backward("forward", self.feeds)

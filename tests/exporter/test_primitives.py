@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import trainmod
-from tests.exporter.graphs import Graph
+from tests.exporter.graphs import Case
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, REDUCTIONS, UNARY, Value
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
 from trainmod.exporter.passes.simplify import simplify
 
 N = dims.symbol("n", 19)
@@ -21,7 +23,7 @@ SPECIAL += [1e33, -1e33, LARGEST, -LARGEST, 2.5]
 
 @pytest.fixture
 def graph(backend):
-    return Graph(backend, {"n": 19})
+    return Case(backend, {"n": 19})
 
 
 @pytest.fixture(params=SHAPES.values(), ids=SHAPES)
@@ -29,13 +31,25 @@ def shape(request):
     return request.param
 
 
+def by_name(primitives):
+    return sorted(primitives, key=str)
+
+
 def elementwise(a, b):
-    results = {op: ops.unary(op, a) for op in sorted(UNARY)}
-    for op in ("add", "sub", "mul", "div", "maximum", "minimum", *sorted(COMPARISONS)):
+    results = {op: ops.unary(op, a) for op in by_name(prims.UNARY)}
+    for op in (
+        prims.ADD,
+        prims.SUB,
+        prims.MUL,
+        prims.DIV,
+        prims.MAXIMUM,
+        prims.MINIMUM,
+        *by_name(prims.COMPARISONS),
+    ):
         results[op] = ops.binary(op, a, b)
         results[f"{op} 0"] = ops.binary(op, a, 0.0)
         results[f"0.5 {op}"] = ops.binary(op, 0.5, b)
-    for op in sorted(COMPARISONS):
+    for op in by_name(prims.COMPARISONS):
         condition = ops.binary(op, a, b)
         results[f"where {op}"] = ops.where(condition, a, b)
         results[f"where {op} else 0"] = ops.where(condition, b, 0.0)
@@ -43,7 +57,7 @@ def elementwise(a, b):
         results[f"where 2 {op}"] = ops.where(ops.binary(op, 2.0, a), b, -math.inf)
         results[f"count {op}"] = ops.cast(ops.binary(op, a, 0.5), FLOAT)
     is_outside = ops.or_(ops.le(a, 0.0), ops.le(6.0, a))
-    b_wins = ops.or_(ops.lt(a, b), ops.unary("isnan", b))
+    b_wins = ops.or_(ops.lt(a, b), ops.unary(prims.ISNAN, b))
     return results | {
         "relu's gradient": ops.where(ops.le(ops.clamp(a, 0), 0.0), 0.0, b),
         "relu6's gradient": ops.where(is_outside, 0.0, b),
@@ -79,11 +93,11 @@ def test_tails_have_a_small_relative_error(graph, piece, tmp_path):
     results = {}
     for i, part in enumerate([points] if piece > len(points) else [points[i::50] for i in (3, 9)]):
         x = graph.given(part.copy())
-        results |= {f"{op} {i}": ops.unary(op, x) for op in sorted(UNARY)}
+        results |= {f"{op} {i}": ops.unary(op, x) for op in by_name(prims.UNARY)}
         results[f"pow {i}"] = ops.power(ops.abs_(x), 0.3)
         scores = ops.pad_axis(ops.along(ops.neg(ops.abs_(x)), 0, 2), 1, 0, 1)
         results[f"softmax {i}"] = ops.softmax(scores)
-        results[f"log_softmax {i}"] = ops.slice_(ops.softmax(scores, "log_softmax"), 1, 0, 1)
+        results[f"log_softmax {i}"] = ops.slice_(ops.softmax(scores, prims.LOG_SOFTMAX), 1, 0, 1)
     graph.check(results, tmp_path, atol=1e-37)
 
 
@@ -98,19 +112,19 @@ def test_every_order_of_special_values_along_an_axis(graph, repeats, tmp_path):
     rows = list(itertools.product([np.nan, np.inf, -np.inf, -LARGEST, 0, 1], repeat=3))
     values, results = np.repeat(np.array(rows, FLOAT), repeats, 1), {}
     for axis, x in enumerate([graph.given(values.T.copy()), graph.given(values)]):
-        results |= {f"{op} {axis}": ops.reduce(op, x, [axis]) for op in ("amax", "amin")}
+        results |= {f"{op} {axis}": ops.reduce(op, x, [axis]) for op in (prims.AMAX, prims.AMIN)}
         tame = ops.where(ops.eq(x, -LARGEST), -2.0, x)
-        results |= {f"{op} {axis}": ops.reduce(op, tame, [axis]) for op in ("sum", "mean")}
+        results |= {f"{op} {axis}": ops.reduce(op, tame, [axis]) for op in (prims.SUM, prims.MEAN)}
         results[f"argmax {axis}"] = ops.argmax(x, axis)
         results[f"cumsum {axis}"] = ops.cumsum(tame, axis)
-    results |= {op: ops.softmax(x, op) for op in ("softmax", "log_softmax")}
-    results["of all"] = ops.reduce("amax", x, [0, 1])
-    ordered = ops.where(ops.unary("isnan", x), 2.0, x)
+    results |= {op: ops.softmax(x, op) for op in (prims.SOFTMAX, prims.LOG_SOFTMAX)}
+    results["of all"] = ops.reduce(prims.AMAX, x, [0, 1])
+    ordered = ops.where(ops.unary(prims.ISNAN, x), 2.0, x)
     results["topk"] = ops.gather(ordered, ops.topk(ordered, 2), 1)
     for name, y in (("pool", x), ("pool of relu", ops.clamp(x, 0))):
         image = ops.reshape(ops.transpose(y, (1, 0)), (1, 3, repeats, len(rows)))
-        results[name] = window(graph, "max_pool", image, (), (3, repeats), (1, 1), 0, 1)
-        results[f"padded {name}"] = window(graph, "max_pool", image, (), (2, 2), (1, 1), 1, 1)
+        results[name] = window(graph, prims.MAX_POOL, image, (), (3, repeats), (1, 1), 0, 1)
+        results[f"padded {name}"] = window(graph, prims.MAX_POOL, image, (), (2, 2), (1, 1), 1, 1)
     graph.check(results, tmp_path)
 
 
@@ -125,15 +139,17 @@ def test_products_pools_and_reductions_keep_nan_and_infinity(graph, tmp_path):
         weight = ops.constant(graph.random.random((40, 40), FLOAT))
         kernels = ops.constant(graph.random.random((8, 2, 2, 40), FLOAT))
         image = ops.reshape(x, (3, 10, 24, 40))
-        found = {op: ops.reduce(op, x, [2]) for op in ("sum", "amax", "amin")} | {
-            "amax 1": ops.reduce("amax", x, [1]),
-            "sum 1": ops.reduce("sum", x, [1]),
+        found = {op: ops.reduce(op, x, [2]) for op in (prims.SUM, prims.AMAX, prims.AMIN)} | {
+            "amax 1": ops.reduce(prims.AMAX, x, [1]),
+            "sum 1": ops.reduce(prims.SUM, x, [1]),
             "softmax": ops.softmax(x),
-            "log_softmax": ops.softmax(x, "log_softmax"),
+            "log_softmax": ops.softmax(x, prims.LOG_SOFTMAX),
             "linear": ops.clamp(ops.matmul(rows, weight), 0, 6),
             "matmul": ops.matmul(rows, ops.exp(weight)),
-            "conv": ops.clamp(window(graph, "conv", image, (kernels,), (2, 2), (1, 1), 0, 1), 0, 6),
-            "max_pool": window(graph, "max_pool", image, (), (2, 2), (2, 2), 0, 1),
+            "conv": ops.clamp(
+                window(graph, prims.CONV, image, (kernels,), (2, 2), (1, 1), 0, 1), 0, 6
+            ),
+            "max_pool": window(graph, prims.MAX_POOL, image, (), (2, 2), (2, 2), 0, 1),
         }
         results |= {f"{name} at {place}": value for name, value in found.items()}
     graph.check(results, tmp_path)
@@ -146,7 +162,7 @@ def test_broadcasting(graph, shape, tmp_path):
         rest = [1 if keep else size for size, keep in zip(shape, kept, strict=True)]
         for kind, draw in (("float", graph.floats), ("int", lambda *s: graph.integers(1, 9, *s))):
             a, b, whole = draw(*part), draw(*rest), draw(*shape)
-            for op in ("sub", "mul", "le", "maximum", "div"):
+            for op in (prims.SUB, prims.MUL, prims.LE, prims.MAXIMUM, prims.DIV):
                 for i, pair in enumerate(
                     [(a, b), (a, whole), (whole, a), (draw(*part[1:]), whole)]
                 ):
@@ -159,12 +175,17 @@ def test_broadcasting(graph, shape, tmp_path):
 def test_integers_are_exact(graph, shape, tmp_path):
     a, b = graph.integers(-(2**62), 2**62, *shape), graph.integers(1, 2**20, *shape)
     yes, no = graph.integers(0, 2, *shape, dtype=BOOL), graph.integers(0, 2, *shape, dtype=BOOL)
-    results = {op: ops.binary(op, a, b) for op in ("add", "sub", "and", "or", "xor", "minimum")}
-    results |= {f"bool {op}": ops.binary(op, yes, no) for op in ("and", "or", "xor")}
-    results |= {op: ops.unary(op, a) for op in ("neg", "abs", "sign")}
-    results |= {op: ops.binary(op, a, ops.add(a, ops.and_(b, 1))) for op in COMPARISONS}
+    results = {
+        op: ops.binary(op, a, b)
+        for op in (prims.ADD, prims.SUB, prims.AND, prims.OR, prims.XOR, prims.MINIMUM)
+    }
+    results |= {f"bool {op}": ops.binary(op, yes, no) for op in (prims.AND, prims.OR, prims.XOR)}
+    results |= {op: ops.unary(op, a) for op in (prims.NEG, prims.ABS, prims.SIGN)}
+    results |= {op: ops.binary(op, a, ops.add(a, ops.and_(b, 1))) for op in prims.COMPARISONS}
     close = ops.add(ops.mul(ops.and_(b, 3), 2**31 + 1), ops.add(ops.and_(a, 3), 2**60))
-    for op, axes in itertools.product(("sum", "prod", "amax", "amin"), ([0], [2], [0, 1, 2])):
+    for op, axes in itertools.product(
+        (prims.SUM, prims.PROD, prims.AMAX, prims.AMIN), ([0], [2], [0, 1, 2])
+    ):
         results |= {f"{op} {axes} {i}": ops.reduce(op, x, axes) for i, x in enumerate((a, close))}
     results |= {f"argmax {axis}": ops.argmax(close, axis) for axis in range(3)}
     index = ops.and_(b, 1)
@@ -197,10 +218,12 @@ def test_casts(graph, shape, tmp_path):
 
 def test_along_axes(graph, shape, tmp_path):
     x = graph.floats(*shape)
-    results = {"softmax": ops.softmax(x), "log_softmax": ops.softmax(x, "log_softmax")}
+    results = {"softmax": ops.softmax(x), "log_softmax": ops.softmax(x, prims.LOG_SOFTMAX)}
     for count in (1, 2, 3):
-        for axes, op in itertools.product(itertools.combinations(range(3), count), REDUCTIONS):
-            operand = ops.add(ops.mul(x, 0.01), 1.0) if op == "prod" else x
+        for axes, op in itertools.product(
+            itertools.combinations(range(3), count), prims.REDUCTIONS
+        ):
+            operand = ops.add(ops.mul(x, 0.01), 1.0) if op is prims.PROD else x
             results[f"{op} {axes}"] = ops.reduce(op, operand, axes)
     for axis in range(3):
         results[f"argmax {axis}"] = ops.argmax(ops.floor(x), axis)
@@ -319,7 +342,7 @@ def test_scalings_and_transposes_around_products(graph, tmp_path):
             pool.append(steps[graph.random.integers(len(steps))](a, b))
             unread = {y: None for y in (*unread, pool[-1]) if y not in pool[-1].inputs}
         results |= {f"{trial} {i}": ops.neg(y) for i, y in enumerate(unread)}
-    results = dict(zip(results, simplify(list(results.values())), strict=True))
+    results = dict(zip(results, simplify(Graph.of(results.values())).results, strict=True))
     graph.check(results, tmp_path, rtol=1e-3, atol=1e-3)
 
 
@@ -329,13 +352,17 @@ def window(graph, op, x, weights, kernel, stride, padding, dilation, groups=1):
         dims.floor_div(size + padding - dilation * (extent - 1) - 1, step) + 1
         for size, extent, step in zip(x.shape[1:3], kernel, stride, strict=True)
     ]
-    shape = (x.shape[0], *places, weights[0].shape[0] if weights else x.shape[3])
     attrs = {"groups": groups} if weights else {"kernel": kernel}
-    attrs |= {"stride": stride, "padding": pads, "dilation": (dilation,) * 2}
+    attrs |= {
+        "places": tuple(places),
+        "stride": stride,
+        "padding": pads,
+        "dilation": (dilation,) * 2,
+    }
     if graph.backend == "executorch":
-        return Value(op, (x, *weights), shape, FLOAT, channels_last=True, **attrs)
+        return Value(op, (x, *weights), channels_last=True, **attrs)
     inputs = [ops.move_axis(v, 3, 1) if v.rank == 4 else v for v in (x, *weights)]
-    y = Value(op, inputs, (shape[0], shape[3], *shape[1:3]), FLOAT, channels_last=False, **attrs)
+    y = Value(op, inputs, channels_last=False, **attrs)
     return ops.move_axis(y, 1, 3)
 
 
@@ -345,11 +372,11 @@ def test_windows(graph, image, tmp_path):
     options = itertools.product([(1, 1), (3, 2), (3, 3)], [(1, 1), (2, 3)], (0, 1), (1, 2))
     for kernel, *rest in options:
         if kernel != (1, 1):
-            results[f"pool {kernel} {rest}"] = window(graph, "max_pool", x, (), kernel, *rest)
+            results[f"pool {kernel} {rest}"] = window(graph, prims.MAX_POOL, x, (), kernel, *rest)
         for groups, out in ((1, 6), (2, 6), (8, 8), (8, 16)):
             weight = ops.constant(graph.random.standard_normal((out, *kernel, 8 // groups), FLOAT))
             bias = [ops.constant(np.arange(out), FLOAT)] * (groups > 1)
-            y = window(graph, "conv", x, (weight, *bias), kernel, *rest, groups)
+            y = window(graph, prims.CONV, x, (weight, *bias), kernel, *rest, groups)
             results[f"conv {kernel} {rest} {groups} {out}"] = ops.clamp(y, 0) if out == 8 else y
     graph.check(results, tmp_path)
 
@@ -358,7 +385,7 @@ def test_tensors_of_no_elements(graph, tmp_path):
     none, some = graph.floats(3, 0), graph.floats(3, 40)
     results = {
         "itself": ops.exp(none),
-        "sum": ops.reduce("sum", none, [1]),
+        "sum": ops.reduce(prims.SUM, none, [1]),
         "matmul": ops.matmul(none, none, transpose_b=True),
         "pad": ops.pad_axis(none, 1, 1, 1, 2.0),
         "take": ops.take(some, graph.integers(0, 1, 0), 1),

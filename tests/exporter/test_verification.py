@@ -21,6 +21,7 @@ import trainmod
 from tests.exporter.agreement import export
 from trainmod.exporter import assemble, pipeline, randomness, verification
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.verification.oracle import eagerly
 from trainmod.exporter.verification.tolerance import Quantity
@@ -81,7 +82,7 @@ def drop_a_gradient(traced):
 
 def lose_an_update(traced):
     name = "norm.running_var"
-    traced.updates[name] = Value("state", (), (6,), FLOAT, name=name)
+    traced.updates[name] = Value(prims.STATE, name=name, shape=(6,), dtype=FLOAT)
 
 
 def misstate_an_update(traced):

@@ -16,9 +16,11 @@ from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.drawn import TracedDraws
 from trainmod.exporter.index_ranges import index_ranges
 from trainmod.exporter.ir import dims, random
-from trainmod.exporter.ir.program import Method, Program
-from trainmod.exporter.ir.value import FLOAT, Value, rewrite, walk
-from trainmod.exporter.passes.empty_sizes import without_empty_operands
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph, walk
+from trainmod.exporter.ir.program import JointMethod, Program
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.passes.empty_sizes import avoid_empty_operands
 from trainmod.exporter.size_conditions import size_conditions
 from trainmod.exporter.weights import Weights, fingerprint
 from trainmod.formats.manifest import RANDOM_STATE, Manifest, MethodManifest, Port
@@ -40,7 +42,7 @@ def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded:
     updated = {name for training, _, _ in traces.values() for name in training.updates}
     graphs = []
     for training, evaluation, _ in traces.values():
-        if any(value.op == "uniform" for value in walk(training.results + evaluation.results)):
+        if any(value.op is prims.UNIFORM for value in walk(training.results + evaluation.results)):
             training.updates[RANDOM_STATE] = random.advanced_state()
         graphs += [_with_state(t, weights, updated) for t in (training, evaluation)]
     try:
@@ -50,19 +52,13 @@ def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded:
 
     methods, described = {}, {}
     for name, (training, evaluation, symbols) in traces.items():
-        results, outputs = tuple(next(optimised)), len(training.outputs) + len(training.captured)
-        updates = outputs + len(training.gradients)
-        methods[name] = Method(
-            tuple(training.inputs.values()),
-            results[:outputs],
-            results[outputs:updates],
-            results[updates:],
-            tuple(next(optimised)),
+        methods[name] = JointMethod(
+            tuple(training.inputs.values()), next(optimised), next(optimised)
         )
         described[name] = _describe(
             requests[name], methods[name], training, evaluation, symbols, bounded
         )
-        methods[name] = without_empty_operands(methods[name], described[name])
+        methods[name] = _without_empty_operands(methods[name], described[name])
 
     arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
     state = {n: arrays[n] for m in described.values() for n in m.parameters + m.buffers}
@@ -81,12 +77,20 @@ def assemble(requests: Mapping[str, Request], target: passes.Target, *, bounded:
     return Program(manifest, methods, state, draws)
 
 
+def _without_empty_operands(method: JointMethod, described: MethodManifest) -> JointMethod:
+    training, evaluation = (
+        avoid_empty_operands(graph, described.symbols, described.conditions)
+        for graph in (method.training, method.evaluation)
+    )
+    return JointMethod(method.inputs, training, evaluation)
+
+
 def _draws(traced: Trace) -> TracedDraws:
     """An operator's last result is the random one: dropout's mask, or RReLU's slopes."""
     return TracedDraws([results[-1] for _, results in traced.draws], traced.results)
 
 
-def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> list[Value]:
+def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> Graph:
     """Buffers are traced as constants. Those that some method updates become state."""
     for name in updated & traced.values_read.keys():
         raise ExportError(
@@ -94,18 +98,18 @@ def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> list[Valu
             f"reads the value of buffer {name!r}, which changes at each step. Keep it a tensor."
         )
 
-    def rule(value: Value, _: Value) -> Value | None:
-        if value.op == "refused":
+    def rule(value: Value) -> Value | None:
+        if value.op is prims.REFUSED:
             raise ExportError(value["why"])
-        is_state = value.op == "constant" and value["name"] in updated
+        is_state = value.op is prims.CONSTANT and value["name"] in updated
         return weights.state(value["name"]) if is_state else None
 
-    return rewrite(traced.results, rule)
+    return Graph.of(traced.results, traced.order).replace(rule)
 
 
 def _describe(
     request: Request,
-    method: Method,
+    method: JointMethod,
     training: Trace,
     evaluation: Trace,
     symbols: Symbols,
@@ -135,19 +139,19 @@ def _describe(
             f"inference_outputs is {list(inference)}, but must be distinct names from {eval_names}."
         )
     bounds = symbols.bounds(bounded)
-    everything = method.training_results + method.eval_outputs
+    everything = method.training.results + method.evaluation.results
     conditions = [*symbols.conditions(), *size_conditions(everything, bounds)]
     return MethodManifest(
         inputs=_ports(list(training.inputs), method.inputs),
-        outputs=_ports(names, method.outputs),
-        eval_outputs=_ports(eval_names, method.eval_outputs),
+        outputs=_ports(names, method.training.results[: len(names)]),
+        eval_outputs=_ports(eval_names, method.evaluation.results),
         inference_outputs=inference,
-        needs=dict(zip(eval_names, map(method.needs, method.eval_outputs), strict=True)),
+        needs=dict(zip(eval_names, map(method.needs, method.evaluation.results), strict=True)),
         parameters=tuple(training.gradients),
         buffers=tuple(training.updates),
         symbols=bounds,
         conditions=tuple(dict.fromkeys(conditions)),
-        index_ranges=index_ranges(method.training_results, method.eval_outputs),
+        index_ranges=index_ranges(method.training.results, method.evaluation.results),
     )
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.exporter.ir import dims, evaluate
-from trainmod.exporter.ir.evaluate import Array
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph, walk
+from trainmod.exporter.ir.value import Value
 from trainmod.exporter.passes.random_draws import expand_draws
 from trainmod.formats.manifest import RANDOM_STATE
 
@@ -24,9 +26,9 @@ class TracedDraws:
         self._draws: list[tuple[Value, list[Value], bool]] = []
         self._hashes: dict[Value, Value] = {}
         for result in results:
-            own = [x for x in walk([result]) if x.op == "uniform" and x not in self._hashes]
+            own = [x for x in walk([result]) if x.op is prims.UNIFORM and x not in self._hashes]
             if own:
-                self._hashes.update(zip(own, expand_draws(own), strict=True))
+                self._hashes.update(zip(own, expand_draws(Graph.of(own)).results, strict=True))
                 self._draws.append((result, own, not used.isdisjoint(own)))
 
     def __call__(
@@ -105,12 +107,12 @@ class _Evaluator:
         for value in walk([root]):
             if value in self._kept:
                 arrays[value] = self._kept[value]
-            elif value.op == "uniform":
+            elif value.op is prims.UNIFORM:
                 arrays[value] = self.run(self._hashes[value])[self._hashes[value]]
-            elif value.op == "input":
+            elif value.op is prims.INPUT:
                 arrays[value] = self._kept[value] = self._inputs[value["name"]]
             # A buffer that steps update may have been a constant when it was traced.
-            elif value.op in ("state", "constant") and value["name"] in self._state:
+            elif value.op in (prims.STATE, prims.CONSTANT) and value["name"] in self._state:
                 arrays[value] = self._state[value["name"]]
                 if value["name"] != RANDOM_STATE:
                     self._kept[value] = arrays[value]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import INT, Value, walk
+from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import walk
+from trainmod.exporter.ir.value import INT, Value
 from trainmod.formats.manifest import IndexRange
 
 
@@ -13,7 +15,7 @@ def index_ranges(training: Sequence[Value], evaluations: Sequence[Value]) -> tup
     """A range is `whole` only if every call that takes the input checks all of it."""
     ranges = _ranges(training)
     for output in evaluations:
-        taken = {value["name"] for value in walk([output]) if value.op == "input"}
+        taken = {value["name"] for value in walk([output]) if value.op is prims.INPUT}
         checked = _ranges([output])
         ranges = [
             r
@@ -25,28 +27,26 @@ def index_ranges(training: Sequence[Value], evaluations: Sequence[Value]) -> tup
 
 
 def _ranges(roots: Sequence[Value]) -> list[IndexRange]:
-    checks = (v for v in walk(roots) if v.op == "check" and dims.is_static(v["size"]))
+    checks = (v for v in walk(roots) if v.op is prims.CHECK and dims.is_static(v["size"]))
     return [found for check in checks if (found := _source(check)) is not None]
 
 
 def _source(check: Value) -> IndexRange | None:
     value, ignored, whole = check.inputs[0], None, True
-    while value.op != "input":
-        if value.op == "where" and value.inputs[0].op == "eq":
+    while value.op is not prims.INPUT:
+        if value.op is prims.WHERE and value.inputs[0].op is prims.EQ:
             labels, marker = value.inputs[0].inputs
-            ignored = ops.scalar_of(marker)
-            if (
-                labels is not value.inputs[2]
-                or ignored is None
-                or ops.scalar_of(value.inputs[1]) != 0
-            ):
+            ignored = marker.scalar
+            if labels is not value.inputs[2] or ignored is None or value.inputs[1].scalar != 0:
                 return None
             value = labels
             continue
-        if value.op in ("slice", "take"):
+        if value.op in (prims.SLICE, prims.TAKE):
             whole = False
-        elif value.op not in ("reshape", "transpose", "expand", "pad") and (
-            value.op != "cast" or value.dtype != INT or value.inputs[0].dtype.kind not in "iu"
+        elif value.op not in (prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.PAD) and (
+            value.op is not prims.CAST
+            or value.dtype != INT
+            or value.inputs[0].dtype.kind not in "iu"
         ):
             return None
         value = value.inputs[0]

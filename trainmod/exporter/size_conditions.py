@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import walk
 from trainmod.exporter.ir.samples import Samples
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.value import Value
 from trainmod.extents import Extent
 
 
@@ -17,17 +19,17 @@ def size_conditions(roots: Sequence[Value], bounds: dims.Bounds) -> list[Extent]
     margins: list[dims.Dim] = []
     for value in walk(roots):
         margins += value.shape
-        if value.op == "slice":
+        if value.op is prims.SLICE:
             axis, start = value["axis"], value["start"]
             end = start + (value.shape[axis] - 1) * value["step"] + 1
             margins += (start, value.inputs[0].shape[axis] - end)
-        elif value.op == "pad":
+        elif value.op is prims.PAD:
             margins += (size for pair in value["pads"] for size in pair)
-        elif value.op == "topk":
+        elif value.op is prims.TOPK:
             margins.append(value.inputs[0].shape[-1] - value.shape[-1])
-        elif value.op in ("amax", "amin"):
+        elif value.op in (prims.AMAX, prims.AMIN):
             margins += (value.inputs[0].shape[axis] - 1 for axis in value["axes"])
-        elif value.op == "argmax":
+        elif value.op is prims.ARGMAX:
             margins.append(value.inputs[0].shape[value["axis"]] - 1)
     samples = Samples(bounds)
     conditions: list[Extent] = []

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Set
 import numpy as np
 from torch import Tensor, nn
 
+from trainmod.arrays import Array
 from trainmod.errors import ExportError
 from trainmod.exporter.ir import ops
-from trainmod.exporter.ir.evaluate import Array
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.tensors import named_tensors, to_array
 
@@ -63,7 +64,8 @@ class Weights:
             )
 
     def state(self, name: str) -> Value:
-        return Value("state", (), self.arrays[name].shape, self.arrays[name].dtype, name=name)
+        array = self.arrays[name]
+        return Value(prims.STATE, name=name, shape=array.shape, dtype=array.dtype)
 
     def frozen(self, updated: Set[str]) -> dict[str, Array]:
         """What PyTorch would save, and training does not change."""

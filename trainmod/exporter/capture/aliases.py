@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import INT, Value
 
 View = Callable[[Value], Value]
@@ -42,15 +43,15 @@ class Cell:
 def _put_back(view: View, base: Value, part: Value) -> Value:
     """`base`, with `part` where `view` looks."""
     # A cast that does nothing, so that the builders do not merge the view with what made `base`.
-    marked = Value("cast", (base,), base.shape, base.dtype)
+    marked = Value(prims.CAST, [base], dtype=base.dtype)
     step, whole = view(marked), part
     while step is not marked:
         source = step.inputs[0]
-        if step.op == "reshape":
+        if step.op is prims.RESHAPE:
             whole = ops.reshape(whole, source.shape)
-        elif step.op == "transpose":
+        elif step.op is prims.TRANSPOSE:
             whole = ops.transpose(whole, np.argsort(step["perm"]))
-        elif step.op == "slice" and step["step"] == 1:
+        elif step.op is prims.SLICE and step["step"] == 1:
             whole = replace_range(source, whole, step["axis"], step["start"])
         else:
             count = dims.numel(base.shape)

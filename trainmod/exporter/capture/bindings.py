@@ -28,6 +28,8 @@ class Bindings:
         # The fake tensor that takes a real one's place, or the real one if it is a constant.
         self.stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._outside: set[Cell] = set()
+        # Each value as it is given to a tensor: eager's order, which the schedule starts from.
+        self.order: list[Value] = []
 
     def bind(self, tensor: Tensor, value: Value) -> Cell:
         """Give `tensor` storage of its own, which holds `value`."""
@@ -38,6 +40,7 @@ class Bindings:
 
     def alias(self, tensor: Tensor, cell: Cell) -> None:
         self._cells[id(tensor)] = (tensor, cell, weakref.ref(tensor))
+        self.order.append(cell.read())
 
     def cell(self, tensor: Tensor) -> Cell:
         tensor = self.stand_in(tensor)
@@ -63,3 +66,4 @@ class Bindings:
                 "a buffer. Register it with register_buffer, so that it is kept between steps."
             )
         cell.write(ops.cast(value, cell.read().dtype))
+        self.order.append(cell.root.read())

@@ -9,7 +9,8 @@ from trainmod.errors import ExportError
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.session import Around, Trace, TraceAgain, session
 from trainmod.exporter.capture.symbols import Symbols
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.graph import walk
+from trainmod.exporter.ir.value import Value
 
 __all__ = ["Trace", "trace"]
 

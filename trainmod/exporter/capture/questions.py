@@ -21,9 +21,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from trainmod.arrays import Array
+from trainmod.exporter.capture.expressions import from_torch
 from trainmod.exporter.capture.location import Location, frames_from, is_users, locate
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.evaluate import Array
 from trainmod.exporter.ir.samples import Samples
 
 _MESSENGERS = {sym_node.__file__, symbolic_shapes.__file__, torch.__file__, __file__}
@@ -150,7 +151,7 @@ class Environment(ShapeEnv):
         """`formula` at each sample, or None if it is not integer arithmetic on the sizes."""
         if formula not in self._values:
             try:
-                self._values[formula] = self.samples.of(dims.to_extent(formula))
+                self._values[formula] = self.samples.of(dims.to_extent(from_torch(formula)))
             except (NotImplementedError, KeyError):
                 self._values[formula] = None
         return self._values[formula]

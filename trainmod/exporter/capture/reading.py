@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trainmod.errors import ExportError
 from trainmod.exporter.capture.location import Location, frames_from
-from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.graph import walk
+from trainmod.exporter.ir.value import Value
 
 DATA_DEPENDENT = (
     DataDependentOutputException,
@@ -60,12 +62,14 @@ def contents(value: Value, location: Location, seen: dict[str, Location]) -> tor
 def _are_fixed(values: Sequence[Value], location: Location, seen: dict[str, Location]) -> bool:
     sources = walk(values)
     for value in sources:
-        if value.op == "refused":
+        if value.op is prims.REFUSED:
             raise ExportError(value["why"])
-        if value.op in ("input", "state", "size", "uniform") or not dims.is_static(*value.shape):
+        if value.op in (prims.INPUT, prims.STATE, prims.SIZE, prims.UNIFORM) or not dims.is_static(
+            *value.shape
+        ):
             return False
     for value in sources:
-        if value.op == "constant" and value["name"] is not None:
+        if value.op is prims.CONSTANT and value["name"] is not None:
             seen.setdefault(value["name"], location)
     return True
 
@@ -79,5 +83,5 @@ def _is_check_of_variances() -> bool:
 def _is_draw_below_zero(value: Value) -> bool:
     """LayerDrop tests `torch.rand([]) < p` even when it is switched off, with p = 0."""
     return (
-        value.op == "lt" and value.inputs[0].op == "uniform" and ops.scalar_of(value.inputs[1]) == 0
+        value.op is prims.LT and value.inputs[0].op is prims.UNIFORM and value.inputs[1].scalar == 0
     )

@@ -24,6 +24,7 @@ from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.capture.tracer import Tracer
 from trainmod.exporter.capture.updates import Changes, places_of
 from trainmod.exporter.composites import substituted
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.snapshot import Snapshot, preserved
 from trainmod.exporter.tensors import half_types, named_tensors, numpy_dtype, widened
@@ -43,6 +44,8 @@ class Trace:
     draws: list[tuple[Any, list[Value]]] = field(default_factory=list)
     # The buffers and weights that an eval call wrote to, each with the value that it had.
     discarded: dict[str, Value] = field(default_factory=dict)
+    # Each value that a tensor has held since the session began, in the order that it came to.
+    order: list[Value] = field(default_factory=list)
 
     @property
     def results(self) -> list[Value]:
@@ -120,6 +123,7 @@ class Session:
                 result.updates = changes.updates(leaves)
                 changes.check_ties()
                 call.findings.warnings.update(changes.warnings(self.snapshot.arrays))
+        result.order = list(self.tracer.bindings.order)
         result.draws = self.tracer.draws[draws:]
         return result
 
@@ -142,7 +146,7 @@ class Session:
         for name, example in call.examples.items():
             inputs.append(torch.empty(shapes[name], dtype=widened(example.dtype)))
             shape, dtype = self._symbols.shape(shapes[name]), numpy_dtype(example.dtype)
-            values[name] = Value("input", (), shape, dtype, name=name)
+            values[name] = Value(prims.INPUT, name=name, shape=shape, dtype=dtype)
             self.tracer.bind(inputs[-1], values[name])
         return inputs, values
 

@@ -13,11 +13,12 @@ from torch.export.dynamic_shapes import Dim as ExportDim
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _StaticDim
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
+from trainmod.arrays import Array
 from trainmod.errors import ExportError
 from trainmod.exporter.capture import sized_calls
+from trainmod.exporter.capture.expressions import from_torch
 from trainmod.exporter.capture.questions import Environment, Generality
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.evaluate import Array
 from trainmod.exporter.ir.samples import Samples
 from trainmod.extents import Extent
 
@@ -134,14 +135,16 @@ class Symbols:
 
     def extent(self, formula: Any) -> Extent:
         """A formula in torch's symbols, in the names of the dimensions that are left."""
-        return dims.to_extent(self.environment.replace(formula).xreplace(self._ours))
+        return dims.to_extent(from_torch(self.environment.replace(formula)).xreplace(self._ours))
 
     def expression(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt | torch.SymFloat):
             return size
         expression = size.node.expr
         if expression.free_symbols:
-            return expression.xreplace(self._ours)
+            expression = from_torch(expression).xreplace(self._ours)
+        if expression.free_symbols:
+            return expression
         return int(expression) if isinstance(size, torch.SymInt) else float(expression)
 
     def shape(self, sizes: Iterable[Any]) -> dims.Shape:

@@ -26,6 +26,7 @@ from trainmod.exporter.capture.aliases import Cell, strided_view
 from trainmod.exporter.capture.bindings import Bindings
 from trainmod.exporter.capture.location import Location, frames_from, locate
 from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir import random
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules import Result, complex_numbers
@@ -151,7 +152,9 @@ class Tracer(TorchDispatchMode):
             message = self._refusal(func, str(error))
             for x in tensors:
                 result = self._result(x)
-                self.bind(x, Value("refused", (), result.shape, result.dtype, why=message))
+                self.bind(
+                    x, Value(prims.REFUSED, shape=result.shape, dtype=result.dtype, why=message)
+                )
         return out
 
     def _run_fake(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
@@ -187,7 +190,9 @@ class Tracer(TorchDispatchMode):
         values = run(operands)
         if values is NotImplemented:
             return False
-        for i, (tensor, result) in enumerate(zip(outs, expected, strict=True)):
+        # Last first: a weight's gradient then frees what the forward pass kept, before the input's
+        # gradient takes more.
+        for i, (tensor, result) in reversed(list(enumerate(zip(outs, expected, strict=True)))):
             if tensor is None or result is None:
                 continue
             value = result.conform(values[i], func)

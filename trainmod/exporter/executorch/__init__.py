@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from trainmod.errors import ExportError
@@ -12,8 +11,9 @@ from trainmod.exporter.executorch import memory
 from trainmod.exporter.executorch.emit import Emitter, Store
 from trainmod.exporter.executorch.lower import lower
 from trainmod.exporter.executorch.sizes import Sizes
-from trainmod.exporter.ir.program import Method, Program
-from trainmod.exporter.ir.value import Value, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.program import JointMethod, Program
 from trainmod.formats import checksum, manifest
 from trainmod.formats.pte import container, external, ours, tables, weight_names
 
@@ -30,21 +30,23 @@ def write(program: Program, path: Path) -> None:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
-        first, last = len(method.outputs), len(method.outputs) + len(method.gradients)
-        results = lower(_on_inputs(method, method.training_results), sizes, range(first, last))
-        places = {}
+        first, last = len(described.outputs), len(described.outputs) + len(described.parameters)
+        graph = lower(_on_inputs(method, method.training), sizes, range(first, last))
+        results, places = graph.results, {}
         for gradient in results[first:last]:
             places[gradient] = ours.GRADIENTS, offset
             offset += memory.aligned(sizes.nbytes(gradient))
-        step = Emitter(store, sizes, method.inputs, results, places)
+        step = Emitter(store, sizes, method.inputs, graph, places)
         for fqn, value in zip(described.buffers, results[last:], strict=True):
             step.update(fqn, value)
         outputs = [*map(step.tensor, results[:last]), *map(step.state, described.parameters)]
         pte.plans += [step.plan(name, outputs), *tables.write(name, first, described.parameters)]
 
-        results = lower(_on_inputs(method, method.eval_outputs), sizes)
-        evaluation = Emitter(store, sizes, method.inputs, results, {})
-        pte.plans.append(evaluation.plan(ours.eval_name(name), [*map(evaluation.tensor, results)]))
+        graph = lower(_on_inputs(method, method.evaluation), sizes)
+        evaluation = Emitter(store, sizes, method.inputs, graph, {})
+        pte.plans.append(
+            evaluation.plan(ours.eval_name(name), [*map(evaluation.tensor, graph.results)])
+        )
         serves[name] = evaluation.serves
 
     _check_memory(pte)
@@ -79,7 +81,7 @@ def _check_memory(pte: container.Pte) -> None:
         )
 
 
-def _on_inputs(method: Method, results: Sequence[Value]) -> list[Value]:
-    """`results` computed from the very objects in `method.inputs`."""
+def _on_inputs(method: JointMethod, graph: Graph) -> Graph:
+    """`graph` computed from the very objects in `method.inputs`."""
     inputs = {x["name"]: x for x in method.inputs}
-    return rewrite(results, lambda x, _: inputs[x["name"]] if x.op == "input" else None)
+    return graph.replace(lambda x: inputs[x["name"]] if x.op is prims.INPUT else None)

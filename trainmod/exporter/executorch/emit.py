@@ -9,11 +9,14 @@ import numpy as np
 
 from trainmod.arrays import Array
 from trainmod.exporter.executorch import kernels, memory, xnnpack
+from trainmod.exporter.executorch import own_primitives as own
 from trainmod.exporter.executorch.kernels import Kernel
 from trainmod.exporter.executorch.memory import Place
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.executorch.xnnpack import Node
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
 from trainmod.exporter.ir.value import Value
 from trainmod.extents import Extent
 from trainmod.formats.flatbuffer import Table
@@ -73,14 +76,14 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 class Emitter:
-    """Emits the instructions that compute `results`, those in `fixed` at the places given."""
+    """Emits the instructions of `graph`, with the values in `fixed` at the places given."""
 
     def __init__(
         self,
         store: Store,
         sizes: Sizes,
         inputs: Sequence[Value],
-        results: Sequence[Value],
+        graph: Graph,
         fixed: Mapping[Value, Place],
     ) -> None:
         self._store, self._sizes = store, sizes
@@ -92,9 +95,9 @@ class Emitter:
         # For each instruction, a bit for each result that needs it.
         self.serves: list[int] = []
 
-        steps = memory.schedule(inputs, results)
+        steps, results = memory.schedule(inputs, graph), graph.results
         calls = {value: kernels.choose(value, sizes) for value in steps if _computes(value)}
-        states = {x: (ours.STATE, store.slots[x["name"]][1]) for x in steps if x.op == "state"}
+        states = {x: (ours.STATE, store.slots[x["name"]][1]) for x in steps if x.op is prims.STATE}
         in_place = {value for value, call in calls.items() if call.in_place}
         self._places = memory.plan(steps, results, {**fixed, **states}, in_place, sizes)
 
@@ -140,14 +143,16 @@ class Emitter:
         return self._known["state", fqn]
 
     def tensor(self, value: Value) -> int:
-        if value.op == "state":
+        if value.op is prims.STATE:
             return self.state(value["name"])
         root, static = memory.origin(value), dims.is_static(*value.shape)
         place, shape = self._places.get(value), self._sizes.shape(value)
-        index = self._store.constant(root["array"]) if root.op == "constant" and static else None
+        index = (
+            self._store.constant(root["array"]) if root.op is prims.CONSTANT and static else None
+        )
         # A tensor of fixed shape is only a description of memory, which any equal one can serve as.
         key: Hashable = (place, index, shape, value.dtype) if static else value
-        name = ours.input_name(value["name"]) if value.op == "input" else None
+        name = ours.input_name(value["name"]) if value.op is prims.INPUT else None
         key = name or key
         if key not in self._known:
             if place and place[0] == ours.STATE:
@@ -159,7 +164,7 @@ class Emitter:
 
     def _declare_weight_under(self, view: Value) -> None:
         """A view has no first values of its own, so the plan must also list the whole weight."""
-        while view.op != "state":
+        while view.op is not prims.STATE:
             view = view.inputs[0]
         self.state(view["name"])
 
@@ -214,7 +219,9 @@ class Emitter:
         if "::" in kernel.name:
             self._emit(kernel.name, args, serves)
         else:  # an ATen kernel also takes a place for what it returns
-            returned = self._argument([value.inputs[1], value]) if value.op == "topk" else args[-1]
+            returned = (
+                self._argument([value.inputs[1], value]) if value.op is own.TOPK_INTO else args[-1]
+            )
             self._emit(f"aten::{kernel.name}", [*args, returned], serves)
 
     def _call_node(self, node: Node, value: Value, serves: int) -> None:
@@ -239,7 +246,7 @@ class Emitter:
 
 def _computes(value: Value) -> bool:
     """Whether `value` needs an instruction. A view does only to learn its size."""
-    if value.op in ("input", "state", "constant", "assemble", "empty"):
+    if value.op in (prims.INPUT, prims.STATE, prims.CONSTANT, own.ASSEMBLE, own.EMPTY):
         return False
     return memory.offset_in_input(value) is None or not dims.is_static(*value.shape)
 

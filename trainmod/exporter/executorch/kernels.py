@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainmod.exporter.executorch import own_primitives as own
 from trainmod.exporter.executorch.memory import offset_in_input
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.executorch.xnnpack import KEEP_DIMS, MAX_RANK, TRANSPOSE_WEIGHTS, Node
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.value import BOOL, FLOAT, UNARY, Value
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.value import BOOL, FLOAT, Value
 
 
 @dataclass(frozen=True)
@@ -28,25 +30,47 @@ class Kernel:
 # Not its square root, which gives NaN for infinity, its sine, which is poor for large angles, or
 # its logarithm, which is poor near 1.
 _UNARY_NODES = {
-    **{"neg": "Negate", "abs": "Abs", "floor": "Floor", "ceil": "Ceiling", "raw_exp": "Exp"},
-    **{"sigmoid": "Sigmoid", "tanh": "Tanh"},
+    prims.NEG: "Negate",
+    prims.ABS: "Abs",
+    prims.FLOOR: "Floor",
+    prims.CEIL: "Ceiling",
+    prims.SIGMOID: "Sigmoid",
+    prims.TANH: "Tanh",
+    own.RAW_EXP: "Exp",
 }
-_BINARY_NODES = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div"}
-# These two lose a NaN, which `maximum` and `minimum` do not.
-_BINARY_NODES |= {"raw_maximum": "Maximum", "raw_minimum": "Minimum"}
-_BITS_NODES = {"mul_bits": "Multiply", "add_bits": "Add", "sub_bits": "Subtract"}
-_BITS_NODES |= {"maximum_bits": "Maximum", "minimum_bits": "Minimum"}
-
+_BINARY_NODES = {
+    prims.ADD: "Add",
+    prims.SUB: "Subtract",
+    prims.MUL: "Multiply",
+    prims.DIV: "Div",
+    own.RAW_MAXIMUM: "Maximum",
+    own.RAW_MINIMUM: "Minimum",
+}
+_BITS_NODES = {
+    own.ADD_BITS: "Add",
+    own.SUB_BITS: "Subtract",
+    own.MUL_BITS: "Multiply",
+    own.MAXIMUM_BITS: "Maximum",
+    own.MINIMUM_BITS: "Minimum",
+}
 _BINARY_KERNELS = {
-    **{op: f"{op}.out" for op in ("mul", "div", "maximum", "minimum", "floor_divide")},
-    **{op: f"{op}.Tensor_out" for op in ("eq", "lt", "le")},
-    **{op: f"bitwise_{op}.Tensor_out" for op in ("and", "or", "xor")},
-    "pow": "pow.Tensor_Tensor_out",
+    prims.MUL: "mul.out",
+    prims.DIV: "div.out",
+    prims.POW: "pow.Tensor_Tensor_out",
+    prims.MAXIMUM: "maximum.out",
+    prims.MINIMUM: "minimum.out",
+    prims.EQ: "eq.Tensor_out",
+    prims.LT: "lt.Tensor_out",
+    prims.LE: "le.Tensor_out",
+    prims.AND: "bitwise_and.Tensor_out",
+    prims.OR: "bitwise_or.Tensor_out",
+    prims.XOR: "bitwise_xor.Tensor_out",
+    own.FLOOR_DIVIDE: "floor_divide.out",
 }
 
 
 def choose(value: Value, sizes: Sizes) -> Node | Kernel:
-    if value.op == "slice" and offset_in_input(value) is not None:
+    if value.op is prims.SLICE and offset_in_input(value) is not None:
         return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
     node = _required_node(value)
     if node is None and sizes.suits_xnnpack(value):
@@ -58,27 +82,29 @@ def _required_node(value: Value) -> Node | None:
     """The node of an operator that only XNNPACK runs."""
     bounds = value.attrs.get("bounds")
     match value.op, value.inputs:
-        case "matmul", [a, b]:
-            return Node("BatchMatMul", (a, b), {"flags": TRANSPOSE_WEIGHTS * value["transpose_b"]})
-        case "linear", [x, *rest]:
+        case prims.MATMUL, [a, b]:
+            return Node(
+                "BatchMatMul", (a, b), {"flags": TRANSPOSE_WEIGHTS if value["transpose_b"] else 0}
+            )
+        case own.LINEAR, [x, *rest]:
             fields = {"flags": 0 if value["transpose_b"] else TRANSPOSE_WEIGHTS}
-            if all(weight.op == "constant" for weight in rest):
+            if all(weight.op is prims.CONSTANT for weight in rest):
                 return Node("FullyConnected", (x,), fields, rest, bounds)
             return Node("FullyConnected", value.inputs, fields, (), bounds)
-        case "conv", [x, weight, *bias]:
+        case own.XNN_CONV, [x, weight, *bias]:
             groups = value["groups"]
             channels = {"group_in": weight.shape[3], "group_out": weight.shape[0] // groups}
             window = _window(value, weight.shape[1:3]) | channels | {"groups": groups}
             return Node("Conv", (x,), window, (weight, *bias), bounds)
-        case "raw_max_pool", [x]:
+        case own.RAW_MAX_POOL, [x]:
             return Node("MaxPool", (x,), _window(value, value["kernel"]))
-        case "mask_to_bool", [x]:
+        case own.MASK_TO_BOOL, [x]:
             return Node("Convert", (x,))
-        case "middle_mean", [x]:
+        case own.MIDDLE_MEAN, [x]:
             return Node("Mean", (x,), {"flags": KEEP_DIMS})
         case op, operands if op in _BITS_NODES:
             return Node(_BITS_NODES[op], operands, on_bits=True, in_place=True)
-        case ("raw_maximum" | "raw_minimum") as op, operands:
+        case (own.RAW_MAXIMUM | own.RAW_MINIMUM) as op, operands:
             return Node(_BINARY_NODES[op], operands, in_place=True)
     return None
 
@@ -98,24 +124,24 @@ def _faster_node(value: Value) -> Node | None:
             return Node(_UNARY_NODES[op], (x,), in_place=True)
         case op, [a, b] if op in _BINARY_NODES:
             return Node(_BINARY_NODES[op], (a, b), in_place=True)
-        case "gelu", [x] if not value["approximate"]:
+        case prims.GELU, [x] if not value["approximate"]:
             return Node("Gelu", (x,), in_place=True)
-        case "clamp", [x] if value["low"] <= value["high"]:
+        case prims.CLAMP, [x] if value["low"] <= value["high"]:
             return Node("Clamp", (x,), bounds=(value["low"], value["high"]), in_place=True)
-        case "softmax", [x]:
+        case prims.SOFTMAX, [x]:
             return Node("Softmax", (x,), in_place=True)
-        case "cast", [x] if x.dtype.itemsize == 1:
+        case prims.CAST, [x] if x.dtype.itemsize == 1:
             return Node("Convert", (x,))
-        case "copy", [x]:
+        case own.COPY, [x]:
             return Node("Copy", (x,))
-        case "transpose", [x]:
+        case prims.TRANSPOSE, [x]:
             return Node("Transpose", (x,), {"num_dims": x.rank, "perm": value["perm"]})
-        case "concat", xs if len(xs) <= 5:
+        case prims.CONCAT, xs if len(xs) <= 5:
             return Node(f"Concat{len(xs)}", xs, {"axis": value["axis"]})
-        case "pad", [x] if all(dims.is_static(*pair) for pair in value["pads"]):
+        case prims.PAD, [x] if all(dims.is_static(*pair) for pair in value["pads"]):
             before, after = zip(*value["pads"], strict=True)
             return Node("Pad", (x,), {"before": before, "after": after, "value": value["value"]})
-        case "slice", [x] if value["step"] == 1:
+        case prims.SLICE, [x] if value["step"] == 1:
             axis, start = value["axis"], value["start"]
             if dims.is_static(start, value.shape[axis]):
                 # A size of 0 takes the whole axis.
@@ -130,69 +156,69 @@ def _faster_node(value: Value) -> Node | None:
 def _kernel(value: Value) -> Kernel:
     attrs = value.attrs
     match value.op, value.inputs:
-        case "size", _:
+        case prims.SIZE, _:
             return Kernel("scalar_tensor.out", (attrs["extent"],))
-        case "arange", _:
+        case prims.ARANGE, _:
             return Kernel("arange.out", (value.shape[0],))
-        case "fill", _:
+        case own.FILL, _:
             return Kernel("full.out", (value.shape, attrs["value"]))
-        case "not", [x]:
+        case prims.NOT, [x]:
             return Kernel("logical_not.out", (x,))
-        case op, [x] if op in UNARY:
+        case op, [x] if op in prims.UNARY:
             return Kernel(f"{op}.out", (x,), in_place=True)
-        case "gelu", [x]:
+        case prims.GELU, [x]:
             return Kernel("gelu.out", (x, "tanh" if attrs["approximate"] else "none"))
-        case "clamp", [x]:
+        case prims.CLAMP, [x]:
             bounds = [None if math.isinf(attrs[end]) else attrs[end] for end in ("low", "high")]
             return Kernel("clamp.out", (x, *bounds)) if bounds != [None] * 2 else _copy(x)
-        case ("add" | "sub") as op, [a, b]:
+        case (prims.ADD | prims.SUB) as op, [a, b]:
             return Kernel(f"{op}.out", (a, b, 1), in_place=True)
         case op, [a, b] if op in _BINARY_KERNELS:
             return Kernel(_BINARY_KERNELS[op], (a, b), in_place=True)
-        case "where", operands:
+        case prims.WHERE, operands:
             return Kernel("where.self_out", operands, in_place=True)
-        case "cast", [x]:
+        case prims.CAST, [x]:
             return Kernel("_to_copy.out", (x, False, None))
-        case "copy", [x]:
+        case own.COPY, [x]:
             return _copy(x)
-        case "sum" | "mean", [x]:
-            name = "sum.IntList_out" if value.op == "sum" else "mean.out"
+        case prims.SUM | prims.MEAN, [x]:
+            name = "sum.IntList_out" if value.op is prims.SUM else "mean.out"
             return Kernel(name, (x, attrs["axes"], True, None))
-        case "amax" | "amin", [x]:
+        case prims.AMAX | prims.AMIN, [x]:
             return Kernel(f"{value.op}.out", (x, attrs["axes"], True))
-        case "prod", [x]:
+        case prims.PROD, [x]:
             return Kernel("prod.int_out", (x, attrs["axes"][0], True, None))
-        case "argmax", [x]:
+        case prims.ARGMAX, [x]:
             return Kernel("argmax.out", (x, attrs["axis"], True))
-        case "topk", [x, spare]:
+        case own.TOPK_INTO, [x, spare]:
             return Kernel("topk.values", (x, value.shape[-1], x.rank - 1, True, True, spare))
-        case "cumsum", [x]:
+        case prims.CUMSUM, [x]:
             return Kernel("cumsum.out", (x, attrs["axis"], None))
-        case "softmax" | "log_softmax", [x]:
+        case prims.SOFTMAX | prims.LOG_SOFTMAX, [x]:
             return Kernel(f"_{value.op}.out", (x, x.rank - 1, False))
-        case "reshape" | "check", [x, *_]:
+        case prims.RESHAPE | own.CHECKED, [x, *_]:
             return Kernel("executorch_prim::et_view.default", (x, value.shape))
-        case "expand", [x]:
+        case prims.EXPAND, [x]:
             return Kernel("expand_copy.out", (x, value.shape, False))
-        case "transpose", [x]:
+        case prims.TRANSPOSE, [x]:
             return Kernel("permute_copy.out", (x, attrs["perm"]))
-        case "slice", [x]:
+        case prims.SLICE, [x]:
             axis, start, step = attrs["axis"], attrs["start"], attrs["step"]
             end = dims.dim(start + value.shape[axis] * step)
             return Kernel("slice_copy.Tensor_out", (x, axis, start, end, step))
-        case "concat", xs:
+        case prims.CONCAT, xs:
             return Kernel("cat.out", (list(xs), attrs["axis"]))
-        case "pad", [x]:
+        case prims.PAD, [x]:
             pads = tuple(size for pair in reversed(attrs["pads"]) for size in pair)
             kind = float if x.dtype == FLOAT else bool if x.dtype == BOOL else int
             return Kernel("constant_pad_nd.out", (x, pads, kind(attrs["value"])))
-        case "lookup", [table, index]:
+        case own.LOOKUP, [table, index]:
             return Kernel("embedding.out", (table, index, -1, False, False))
-        case "take", [x, index]:
+        case prims.TAKE, [x, index]:
             return Kernel("index_select.out", (x, attrs["axis"], index))
-        case "gather", [x, index]:
+        case prims.GATHER, [x, index]:
             return Kernel("gather.out", (x, attrs["axis"], index, False))
-        case "scatter", [x, index, source]:
+        case prims.SCATTER, [x, index, source]:
             name = "scatter_add.out" if attrs["add"] else "scatter.src_out"
             return Kernel(name, (x, attrs["axis"], index, source), in_place=True)
     raise NotImplementedError(f"{value.op} is not a primitive that ExecuTorch can run")

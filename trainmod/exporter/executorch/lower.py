@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from trainmod.exporter.executorch import fusion, legalize, memory, products, speed
 from trainmod.exporter.executorch.sizes import Sizes
-from trainmod.exporter.ir.value import Value, rewrite, walk
+from trainmod.exporter.ir.graph import Graph
 
 
-def lower(results: Sequence[Value], sizes: Sizes, gradients: range = range(0)) -> list[Value]:
-    """`results` in the operators of `kernels.py`, each with memory of its own.
+def lower(graph: Graph, sizes: Sizes, gradients: range = range(0)) -> Graph:
+    """`graph` in the operators of `kernels.py`, each result with memory of its own.
 
-    `gradients` holds the positions of those that are gradients.
+    `gradients` holds the positions of the results that are gradients.
     """
-    results = rewrite(results, legalize.without_empty_tensors)
-    visible = set(walk(x for position, x in enumerate(results) if position not in gradients))
-    results = rewrite(results, speed.Rewriter(sizes, visible))
-    results = rewrite(results, lambda x, _: speed.comparisons(x, sizes))
-    results = rewrite(results, lambda x, _: products.orient(x, sizes) if x.op == "matmul" else None)
-    results = rewrite(results, legalize.for_kernels)
-    results = rewrite(results, lambda x, _: legalize.within_range(x, sizes))
-    return memory.give_homes(fusion.fuse(results))
+    graph = legalize.drop_empty_tensors(graph)
+    graph = speed.move_to_xnnpack(graph, sizes, gradients)
+    graph = speed.compare_on_xnnpack(graph, sizes)
+    graph = products.orient_products(graph, sizes)
+    graph = legalize.fit_kernels(graph)
+    graph = legalize.clamp_sigmoids(graph, sizes)
+    graph = fusion.fuse_layers(graph)
+    return memory.separate_results(graph)

@@ -7,9 +7,13 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from trainmod.exporter.executorch import own_primitives as own
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.value import Value, rewrite, walk
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass
 from trainmod.formats.pte.ours import SCRATCH
 
 Place = tuple[int, int]  # an arena and an offset
@@ -33,46 +37,47 @@ def is_contiguous(value: Value) -> bool:
 
 def offset_in_input(value: Value) -> int | None:
     """Where `value` starts in its first input, if it is only a view of that."""
-    if value.op in ("reshape", "check"):
+    if value.op in (prims.RESHAPE, own.CHECKED):
         return 0
-    if value.op != "slice":
+    if value.op is not prims.SLICE:
         return None
     axis, source = value["axis"], value.inputs[0]
-    while source.op in ("reshape", "check", "slice"):
+    while source.op in (prims.RESHAPE, own.CHECKED, prims.SLICE):
         source = source.inputs[0]
     offset: int = dims.dim(value["start"] * dims.numel(value.shape[axis + 1 :]))
     if (
         all(size == 1 for size in value.shape[:axis])
         and (value["step"] == 1 or value.shape[axis] == 1)
         and dims.is_static(offset)
-        and source.op != "constant"
+        and source.op is not prims.CONSTANT
         # Its bound might reach past the weight, which export_inference stores alone.
-        and (source.op != "state" or dims.is_static(*value.shape))
+        and (source.op is not prims.STATE or dims.is_static(*value.shape))
     ):
         return offset * value.dtype.itemsize
     return None
 
 
 def origin(value: Value) -> Value:
-    while value.op in ("reshape", "check"):
+    while value.op in (prims.RESHAPE, own.CHECKED):
         value = value.inputs[0]
     return value
 
 
 def copy(x: Value) -> Value:
-    return Value("copy", (x,), x.shape, x.dtype)
+    return Value(own.COPY, [x])
 
 
-def schedule(inputs: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+def schedule(inputs: Sequence[Value], graph: Graph) -> list[Value]:
     """The order to run in. What is made from nothing is made only when it is first needed."""
     steps = dict.fromkeys(inputs)
-    for value in walk(results):
+    for value in graph:
         if value.inputs:
             steps.update(dict.fromkeys((*value.inputs, value)))
-    return list(steps | dict.fromkeys(results))
+    return list(steps | dict.fromkeys(graph.results))
 
 
-def give_homes(results: Sequence[Value]) -> list[Value]:
+@graph_pass()
+def separate_results(graph: Graph) -> Graph:
     """Let each result, and each part of an `assemble`, be computed where it is wanted.
 
     A tensor can be in one place only, so this adds a copy of any that already has one.
@@ -81,18 +86,22 @@ def give_homes(results: Sequence[Value]) -> list[Value]:
 
     def claim(x: Value) -> Value:
         root = origin(x)
-        fixed = root.op in ("input", "state", "constant") or offset_in_input(root) is not None
+        fixed = (
+            root.op in (prims.INPUT, prims.STATE, prims.CONSTANT)
+            or offset_in_input(root) is not None
+        )
         if fixed or root in claimed:
             x = root = copy(x)
         claimed.add(root)
         return x
 
-    def rule(value: Value, _: Value) -> Value | None:
-        if value.op == "concat" and is_contiguous(value):
-            return Value("assemble", [claim(x) for x in value.inputs], value.shape, value.dtype)
+    def rule(value: Value) -> Value | None:
+        if value.op is prims.CONCAT and is_contiguous(value):
+            return Value(own.ASSEMBLE, [claim(x) for x in value.inputs], axis=value["axis"])
         return None
 
-    return [claim(result) for result in rewrite(results, rule)]
+    graph = graph.replace(rule)
+    return Graph.of([claim(result) for result in graph.results], graph)
 
 
 @dataclass(eq=False)
@@ -150,7 +159,7 @@ def plan(
         for x in (value, *value.inputs):
             if x in homes:
                 homes[x][0].last = position
-    inputs = [value for value in steps if value.op == "input"]
+    inputs = [value for value in steps if value.op is prims.INPUT]
     for value in (*inputs, *results):
         homes[value][0].last = len(steps)
 
@@ -183,7 +192,7 @@ def plan(
 def _homes(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, tuple[_Block, int]]:
     homes = {origin(value): (_Block(place=place), 0) for value, place in fixed.items()}
     for value in reversed(steps):
-        if value.op == "assemble":
+        if value.op is own.ASSEMBLE:
             block, offset = homes.setdefault(value, (_Block(), 0))
             for part in value.inputs:
                 homes[origin(part)] = block, offset
@@ -194,7 +203,7 @@ def _homes(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, 
             if value.inputs[0] in homes:
                 block, offset = homes[value.inputs[0]]
                 homes[value] = block, offset + start
-        elif value.op != "constant":
+        elif value.op is not prims.CONSTANT:
             homes.setdefault(value, (_Block(), 0))
     return homes
 
@@ -212,7 +221,7 @@ def _donor(
     own, offset = homes[value]
     for x in operands:
         block = homes[x][0]
-        if value.op == "scatter" and [y for y in operands if homes[y][0] is block] != [
+        if value.op is prims.SCATTER and [y for y in operands if homes[y][0] is block] != [
             value.inputs[0]
         ]:
             continue

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from trainmod.exporter.executorch import own_primitives as own
 from trainmod.exporter.executorch import reductions
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass
 
 # XNNPACK's widest kernels compute this many columns at once, needed or not.
 _COLUMNS = 32
@@ -14,7 +18,12 @@ _MOVE = 30
 _DEEP = 8192
 
 
-def orient(value: Value, sizes: Sizes) -> Value:
+@graph_pass()
+def orient_products(graph: Graph, sizes: Sizes) -> Graph:
+    return graph.replace(lambda x: _orient(x, sizes) if x.op is prims.MATMUL else None)
+
+
+def _orient(value: Value, sizes: Sizes) -> Value:
     """`value`, a matmul, or the transpose of its transpose if that moves less data.
 
     XNNPACK reads the left side as it lies, and packs the right on each call unless it is constant.
@@ -30,11 +39,11 @@ def orient(value: Value, sizes: Sizes) -> Value:
         left = ops.reshape(a, (-1, piece, a.shape[1]) if flip_a else (a.shape[0], -1, piece))
         left = ops.transpose(left, (0, 2, 1) if flip_a else (1, 0, 2))
         parts = ops.matmul(left, ops.reshape(b, (inner // piece, piece, b.shape[1])))
-        return ops.reshape(reductions.total(ops.reduce("sum", parts, [0]), sizes), value.shape)
+        return ops.reshape(reductions.total(ops.reduce(prims.SUM, parts, [0]), sizes), value.shape)
 
     def cost(left_flipped: bool, right: Value, m: int, n: int) -> int:
         padded = n + -n % _COLUMNS
-        packed = right.op == "constant" and right.rank == 2
+        packed = right.op is prims.CONSTANT and right.rank == 2
         moved = left_flipped * m * depth + (not packed) * padded * depth
         return m * padded * depth + _MOVE * moved
 
@@ -57,8 +66,8 @@ def _swap(x: Value) -> Value:
 
 def _product(a: Value, b: Value, flip_a: bool, flip_b: bool) -> Value:
     product = ops.matmul(_swap(a) if flip_a else a, b, False, flip_b)
-    if b.op == "constant" and b.rank == 2:
-        return Value("linear", product.inputs, product.shape, FLOAT, transpose_b=flip_b)
+    if b.op is prims.CONSTANT and b.rank == 2:
+        return Value(own.LINEAR, product.inputs, transpose_b=flip_b, bounds=None)
     if product.rank > 3:
         left, right = (ops.reshape(x, (-1, *x.shape[-2:])) for x in product.inputs)
         return ops.reshape(ops.matmul(left, right, False, flip_b), product.shape)

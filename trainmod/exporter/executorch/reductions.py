@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainmod.exporter.executorch import own_primitives as own
 from trainmod.exporter.executorch.sizes import Sizes
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 
 # Smaller reductions are done before XNNPACK's several calls would be.
@@ -20,7 +22,7 @@ _LONGEST_ROW = 4096
 def total(value: Value, sizes: Sizes) -> Value:
     """A float `sum` or `mean`, as one step for each run of neighbouring axes."""
     (x,) = value.inputs
-    is_mean = value.op == "mean"
+    is_mean = value.op is prims.MEAN
     if sizes.count(x) < _LARGE and len(value["axes"]) == 1 and not is_mean:
         return value
     for shape, kept in _runs(x.shape, value["axes"]):
@@ -40,26 +42,26 @@ def _runs(shape: dims.Shape, axes: tuple[int, ...]) -> Iterator[tuple[dims.Shape
 def _over_middle(x: Value, is_mean: bool, sizes: Sizes) -> Value:
     before, count, after = x.shape
     # A count of true entries must come out whole, which a mean times its size may not.
-    exact = not is_mean and x.op in ("cast", "reshape") and _is_cast(x)
+    exact = not is_mean and x.op in (prims.CAST, prims.RESHAPE) and _is_cast(x)
     if sizes.count(x) >= _LARGE and count != 1:
         if after != 1 and not exact:
             image = ops.reshape(x, (before, count, 1, after))
-            mean = Value("middle_mean", (image,), (before, 1, 1, after), FLOAT)
+            mean = Value(own.MIDDLE_MEAN, [image])
             return mean if is_mean else ops.mul(mean, count)
         if after == 1 and dims.is_static(count):
             if count <= _LONGEST_ROW and sizes.bound(before) >= 8:
                 weights = ops.constant(np.full((1, count), 1 / count if is_mean else 1), FLOAT)
                 rows = ops.reshape(x, (before, count))
-                return Value("linear", (rows, weights), (before, 1), FLOAT, transpose_b=True)
+                return Value(own.LINEAR, [rows, weights], transpose_b=True, bounds=None)
             if (width := _width(count)) and not exact:
                 folded = _over_middle(ops.reshape(x, (before, -1, width)), is_mean, sizes)
                 return _over_middle(ops.reshape(folded, (before, width, 1)), is_mean, sizes)
-    summed = ops.reduce("sum", x, [1])
+    summed = ops.reduce(prims.SUM, x, [1])
     return ops.div(summed, count) if is_mean else summed
 
 
 def _is_cast(x: Value) -> bool:
-    return x.op == "cast" or (x.op == "reshape" and _is_cast(x.inputs[0]))
+    return x.op is prims.CAST or (x.op is prims.RESHAPE and _is_cast(x.inputs[0]))
 
 
 def _width(count: int) -> int | None:
@@ -73,10 +75,9 @@ def _row_maxima(x: Value) -> Value:
     if dims.is_static(count) and (width := _width(count)):
         image = ops.reshape(x, (dims.numel(rows), 1, count // width, width))
         window = {"kernel": (1, count // width), "stride": (1, 1), "dilation": (1, 1)}
-        shape = (image.shape[0], 1, 1, width)
-        x = Value("raw_max_pool", (image,), shape, FLOAT, padding=((0, 0), (0, 0)), **window)
+        x = Value(own.RAW_MAX_POOL, [image], places=(1, 1), padding=((0, 0), (0, 0)), **window)
         x = ops.reshape(x, (*rows, width))
-    return ops.reduce("amax", x, [x.rank - 1])
+    return ops.reduce(prims.AMAX, x, [x.rank - 1])
 
 
 class LogSoftmax:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.ir.windows import (
     Windows,
@@ -52,7 +53,7 @@ def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     if _has_few_channels(weight.shape, groups):
         rows = ops.matmul(unfold_planes(x, windows), _kernels(weight, 1), True, True)
     elif _is_depthwise(weight.shape, groups):
-        rows = ops.reduce("sum", ops.mul(patches, _depthwise_kernels(weight)), [2])
+        rows = ops.reduce(prims.SUM, ops.mul(patches, _depthwise_kernels(weight)), [2])
     else:
         columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
         rows = _from_groups(
@@ -85,7 +86,7 @@ def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) ->
         return ops.reshape(total, shape)
     if _is_depthwise(shape, groups):
         products = ops.mul(patches, ops.reshape(rows, (*rows.shape[:2], 1, groups)))
-        total = ops.reshape(ops.reduce("sum", products, [0, 1]), (windows.taps, groups))
+        total = ops.reshape(ops.reduce(prims.SUM, products, [0, 1]), (windows.taps, groups))
         return ops.reshape(ops.transpose(total, (1, 0)), shape)
     columns = _by_group(patches, count, windows.taps, groups)
     return from_rows(

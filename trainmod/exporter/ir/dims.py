@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import sympy
-import torch
-from torch.utils._sympy import functions
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from trainmod.exporter.ir import arithmetic
+from trainmod.exporter.ir.intervals import Interval, interval_of
 from trainmod.extents import Extent
 
 Dim: TypeAlias = Any  # int | sympy.Expr; SymPy has no type information
@@ -20,19 +18,18 @@ Shape: TypeAlias = tuple[Dim, ...]
 Bounds: TypeAlias = Mapping[str, tuple[int, int | None]]
 
 _OPERATIONS = {
-    "Add": "+",
-    "Mul": "*",
-    "FloorDiv": "//",
-    "CleanDiv": "//",
-    "Mod": "%",
-    "Max": "max",
-    "Min": "min",
-    "Equality": "==",
-    "Unequality": "!=",
-    "StrictLessThan": "<",
-    "LessThan": "<=",
-    "And": "and",
-    "Or": "or",
+    sympy.Add: "+",
+    sympy.Mul: "*",
+    arithmetic.FloorDiv: "//",
+    arithmetic.Mod: "%",
+    arithmetic.Max: "max",
+    arithmetic.Min: "min",
+    sympy.Equality: "==",
+    sympy.Unequality: "!=",
+    sympy.StrictLessThan: "<",
+    sympy.LessThan: "<=",
+    sympy.And: "and",
+    sympy.Or: "or",
 }
 
 
@@ -55,8 +52,6 @@ def dim(size: Any) -> Dim:
     """`size` as a Dim: a plain int whenever it is fixed."""
     if type(size) is int:
         return size
-    if isinstance(size, torch.SymInt):
-        size = size.node.expr
     if isinstance(size, sympy.Expr) and size.free_symbols:
         return size
     return int(size)
@@ -75,18 +70,15 @@ def numel(shape: Iterable[Dim]) -> Dim:
 
 
 def floor_div(a: Dim, b: Dim) -> Dim:
-    if is_static(a, b):
-        return a // b
-    exact = sympy.sympify(a) / b
-    return dim(exact if exact.is_integer else functions.FloorDiv(a, b))
+    return a // b if is_static(a, b) else dim(arithmetic.FloorDiv(a, b))
 
 
 def remainder(a: Dim, b: Dim) -> Dim:
-    return a % b if is_static(a, b) else dim(functions.PythonMod(a, b))
+    return a % b if is_static(a, b) else dim(arithmetic.Mod(a, b))
 
 
 def divides(n: int, size: Dim) -> bool:
-    return bool(size % n == 0)
+    return bool(remainder(size, n) == 0)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -94,11 +86,11 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 
 def larger(a: Dim, b: Dim) -> Dim:
-    return max(a, b) if is_static(a, b) else dim(functions.Max(a, b))
+    return max(a, b) if is_static(a, b) else dim(arithmetic.Max(a, b))
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
-    return min(a, b) if is_static(a, b) else dim(functions.Min(a, b))
+    return min(a, b) if is_static(a, b) else dim(arithmetic.Min(a, b))
 
 
 def is_negative(size: Dim) -> bool:
@@ -108,8 +100,7 @@ def is_negative(size: Dim) -> bool:
 
 def cut_by(padding: Dim) -> Dim:
     """How much this padding crops, which it does where it is negative."""
-    least = upper_bound(-padding, dict.fromkeys(symbols_in(padding), (1, None)))
-    return 0 if least is not None and least <= 0 else larger(-padding, 0)
+    return 0 if interval_of(padding, {}).low >= 0 else larger(-padding, 0)
 
 
 def example_of(size: Dim) -> int:
@@ -133,16 +124,22 @@ def substitute(size: Dim, sizes: Mapping[str, int]) -> int:
     return int(size.xreplace({x: sympy.Integer(sizes[x.name]) for x in size.free_symbols}))
 
 
+def with_sizes(attrs: Mapping[str, Any], fixed: Callable[[Dim], Dim]) -> dict[str, Any]:
+    """`attrs` with each dynamic size replaced by `fixed` of it, in nested tuples too."""
+
+    def replaced(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(replaced, x))
+        return fixed(x) if isinstance(x, sympy.Basic) else x
+
+    return {name: replaced(attribute) for name, attribute in attrs.items()}
+
+
 def upper_bound(size: Dim, bounds: Bounds) -> int | None:
     """A number that `size` never exceeds, if there is one."""
-    if isinstance(size, int):
-        return size
-    ranges = {}
-    for symbol in size.free_symbols:
-        least, greatest = bounds[symbol.name]
-        ranges[symbol] = ValueRanges(least, int_oo if greatest is None else greatest)
-    upper = bound_sympy(size, ranges).upper
-    return int(upper) if isinstance(upper, sympy.Integer) else None
+    symbols = {name: Interval(low, high or math.inf) for name, (low, high) in bounds.items()}
+    greatest = interval_of(size, symbols).high
+    return None if math.isinf(greatest) else int(greatest)
 
 
 def to_extent(size: Any) -> Extent:
@@ -155,24 +152,20 @@ def to_extent(size: Any) -> Extent:
         return int(bool(size))
     if isinstance(size, sympy.Not):
         return ("==", to_extent(size.args[0]), 0)
-    if isinstance(size, functions.PythonMod):
+    if isinstance(size, arithmetic.Mod) and any(interval_of(x, {}).low < 0 for x in size.args):
         # ExecuTorch's remainder has the sign of the dividend.
         a, b = to_extent(size.args[0]), _divisor(size.args[1])
         return ("+", a, ("*", -1, ("*", b, ("//", a, b))))
     if isinstance(size, sympy.GreaterThan | sympy.StrictGreaterThan):
         size = size.reversed
-    kind, operands = type(size).__name__, size.args
-    if kind in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
-        kind, operands = "Mul", (operands[0],) * int(operands[1])
-    if _OPERATIONS.get(kind) in ("//", "%"):
+    kind, operands = type(size), size.args
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        kind, operands = sympy.Mul, [size.base] * int(size.exp)
+    if kind not in _OPERATIONS:
+        raise NotImplementedError(f"the size {size} is not integer arithmetic on the inputs' sizes")
+    if kind in (arithmetic.FloorDiv, arithmetic.Mod):
         return (_OPERATIONS[kind], to_extent(operands[0]), _divisor(operands[1]))
-    if kind in _OPERATIONS:
-        operation = _OPERATIONS[kind]
-        return functools.reduce(lambda a, b: (operation, a, b), map(to_extent, operands))
-    if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
-        top, bottom = _as_fraction(operands[0])
-        return to_extent(ceil_div(top, bottom) if kind == "CeilToInt" else floor_div(top, bottom))
-    raise NotImplementedError(f"the size {size} is not integer arithmetic on the inputs' sizes")
+    return functools.reduce(lambda a, b: (_OPERATIONS[kind], a, b), map(to_extent, operands))
 
 
 def _divisor(size: Any) -> Extent:
@@ -181,12 +174,3 @@ def _divisor(size: Any) -> Extent:
     if size.is_nonzero:
         return extent
     return ("+", extent, ("max", ("+", 1, ("min", extent, ("*", -1, extent))), 0))
-
-
-def _as_fraction(size: Any) -> tuple[Dim, Dim]:
-    """A float-valued size, such as `height * 2.0`, as a numerator and a denominator."""
-    size = size.replace(functions.ToFloat, lambda x: x)
-    for division in (functions.IntTrueDiv, functions.FloatTrueDiv):
-        size = size.replace(division, lambda a, b: a / b)
-    top, bottom = sympy.nsimplify(size, rational=True).as_numer_denom()
-    return dim(top), dim(bottom)

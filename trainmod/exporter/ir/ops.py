@@ -1,66 +1,53 @@
-"""Builders for the primitives. They infer shapes, take Python numbers, and skip no-ops."""
+"""Builders for the primitives. They take Python numbers and negative axes, and skip no-ops."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
-import sympy
 
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.dims import Dim, Shape
-from trainmod.exporter.ir.value import BOOL, COMPARISONS, FLOAT, INT, UNARY, Value
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.dims import Dim
+from trainmod.exporter.ir.primitive import BOOL, FLOAT, INT, Primitive, with_size
+from trainmod.exporter.ir.primitive import DType as DType
+from trainmod.exporter.ir.primitive import broadcast_shapes as broadcast_shapes
+from trainmod.exporter.ir.value import Operand as Operand
+from trainmod.exporter.ir.value import Value, promoted
+from trainmod.exporter.ir.value import as_value as as_value
+from trainmod.exporter.ir.value import binary as binary
+from trainmod.exporter.ir.value import cast as cast
+from trainmod.exporter.ir.value import constant as constant
+from trainmod.exporter.ir.value import unary as unary
+from trainmod.exporter.ir.value import widen as widen
 
-Operand: TypeAlias = Any  # a Value, a Python number or a Dim
-DType: TypeAlias = np.dtype[Any]
+add = functools.partial(binary, prims.ADD)
+sub = functools.partial(binary, prims.SUB)
+mul = functools.partial(binary, prims.MUL)
+div = functools.partial(binary, prims.DIV)
+power = functools.partial(binary, prims.POW)
+lt = functools.partial(binary, prims.LT)
+le = functools.partial(binary, prims.LE)
+and_ = functools.partial(binary, prims.AND)
+or_ = functools.partial(binary, prims.OR)
+xor = functools.partial(binary, prims.XOR)
+neg = functools.partial(unary, prims.NEG)
+abs_ = functools.partial(unary, prims.ABS)
+not_ = functools.partial(unary, prims.NOT)
 
-_FLOAT_OPERATIONS = {
-    **{"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum"},
-    **{"IntTrueDiv": "div", "FloatTrueDiv": "div", "Pow": "pow", "FloatPow": "pow"},
-}
+maximum = functools.partial(binary, prims.MAXIMUM)
+minimum = functools.partial(binary, prims.MINIMUM)
+trunc_div = functools.partial(binary, prims.TRUNC_DIV)
+eq = functools.partial(binary, prims.EQ)
 
-
-def constant(array: Any, dtype: DType | None = None, name: str | None = None) -> Value:
-    with np.errstate(over="ignore"):
-        array = np.asarray(array, dtype)
-    return Value("constant", (), array.shape, array.dtype, array=array, name=name)
-
-
-def as_value(x: Operand, dtype: DType) -> Value:
-    if isinstance(x, Value):
-        return cast(x, dtype)
-    if isinstance(x, sympy.Basic):
-        if x.free_symbols:
-            return cast(_from_sizes(x), dtype)
-        x = int(x) if x.is_Integer else float(x)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return constant(np.asarray(x).astype(dtype))
-
-
-def _from_sizes(x: Any) -> Value:
-    """A number that Python code computed from dynamic sizes."""
-    if x.is_integer:
-        return Value("size", (), (), INT, extent=x)
-    kind, operands = type(x).__name__, [as_value(operand, FLOAT) for operand in x.args]
-    if kind == "ToFloat":
-        return operands[0]
-    if kind.startswith("OpaqueUnaryFn_") and kind.partition("_")[2] in UNARY:
-        return unary(kind.partition("_")[2], operands[0])
-    if kind not in _FLOAT_OPERATIONS:
-        raise NotImplementedError(f"{x} cannot be computed from dynamic sizes")
-    return functools.reduce(functools.partial(binary, _FLOAT_OPERATIONS[kind]), operands)
-
-
-def scalar_of(x: Value) -> Any:
-    """The one number that fills `x`, if it is plainly so; else None."""
-    while x.op in ("expand", "reshape", "transpose"):
-        x = x.inputs[0]
-    # A named constant may be a buffer that turns out to be updated.
-    is_plain = x.op == "constant" and x["array"].size == 1 and x["name"] is None
-    return x["array"].item() if is_plain else None
+floor = functools.partial(unary, prims.FLOOR)
+exp = functools.partial(unary, prims.EXP)
+log = functools.partial(unary, prims.LOG)
+sqrt = functools.partial(unary, prims.SQRT)
+sigmoid = functools.partial(unary, prims.SIGMOID)
+tanh = functools.partial(unary, prims.TANH)
 
 
 def full(shape: Iterable[Dim], fill: Operand, dtype: DType = FLOAT) -> Value:
@@ -71,139 +58,63 @@ def arange(size: Dim) -> Value:
     size = dims.dim(size)
     if dims.is_static(size):
         return constant(np.arange(size, dtype=INT))
-    return Value("arange", (), (size,), INT)
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result = []
-    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        others = [size for size in sizes if size != 1]
-        if len({size for size in others if dims.is_static(size)}) > 1:
-            raise ValueError(f"shapes {shapes} do not broadcast")
-        result.append(others[0] if others else 1)
-    return tuple(result)
-
-
-def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else Value("cast", (x,), x.shape, dtype)
-
-
-def widen(x: Value) -> Value:
-    """`x` in one of the two types that arithmetic is done in."""
-    return x if x.dtype == FLOAT else cast(x, INT)
-
-
-def unary(op: str, x: Value) -> Value:
-    if op == "not":
-        return Value(op, (cast(x, BOOL),), x.shape, BOOL)
-    if op in ("neg", "abs", "sign") and x.dtype != FLOAT:
-        return cast(Value(op, (widen(x),), x.shape, INT), x.dtype)
-    return Value(op, (cast(x, FLOAT),), x.shape, BOOL if op == "isnan" else FLOAT)
-
-
-def _is_float(x: Operand) -> bool:
-    return isinstance(x, float) or (isinstance(x, sympy.Basic) and not x.is_integer)
-
-
-def _common_dtype(*operands: Operand) -> DType:
-    dtypes = {x.dtype for x in operands if isinstance(x, Value)}
-    if FLOAT in dtypes or any(map(_is_float, operands)):
-        return FLOAT
-    if dtypes == {BOOL} and all(isinstance(x, Value | bool) for x in operands):
-        return BOOL
-    return INT
-
-
-def binary(op: str, a: Operand, b: Operand) -> Value:
-    """Integers of any width give int64, and a float on either side gives float32."""
-    dtype = FLOAT if op in ("div", "pow") else _common_dtype(a, b)
-    if dtype == BOOL and op not in ("and", "or", "xor"):
-        dtype = INT
-    a, b = as_value(a, dtype), as_value(b, dtype)
-    shape = broadcast_shapes(a.shape, b.shape)
-    return Value(op, (a, b), shape, BOOL if op in COMPARISONS else dtype)
-
-
-add, sub, mul, div, power, maximum, minimum, trunc_div, eq, lt, le, and_, or_, xor = (
-    functools.partial(binary, op)
-    for op in (
-        *("add", "sub", "mul", "div", "pow", "maximum", "minimum", "trunc_div"),
-        *("eq", "lt", "le", "and", "or", "xor"),
-    )
-)
-neg, abs_, floor, exp, log, sqrt, sigmoid, tanh, not_ = (
-    functools.partial(unary, op)
-    for op in ("neg", "abs", "floor", "exp", "log", "sqrt", "sigmoid", "tanh", "not")
-)
+    return Value(prims.ARANGE, size=size)
 
 
 def gelu(x: Value, approximate: bool) -> Value:
-    return Value("gelu", (x,), x.shape, FLOAT, approximate=approximate)
+    return Value(prims.GELU, [x], approximate=approximate)
 
 
 def normal_cdf(x: Value) -> Value:
-    return add(mul(unary("erf", mul(x, math.sqrt(0.5))), 0.5), 0.5)
+    return unary(prims.ERF, x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
 def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
-    return Value("clamp", (x,), x.shape, FLOAT, low=float(low), high=float(high))
+    return Value(prims.CLAMP, [x], low=float(low), high=float(high))
 
 
 def is_relu(x: Value) -> bool:
-    return x.op == "clamp" and (x["low"], x["high"]) == (0, math.inf)
+    return x.op is prims.CLAMP and (x["low"], x["high"]) == (0, math.inf)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    dtype = _common_dtype(a, b)
+    dtype = promoted(a, b)
     condition, a, b = cast(condition, BOOL), as_value(a, dtype), as_value(b, dtype)
     if dtype == BOOL:
-        return or_(and_(condition, a), and_(not_(condition), b))
-    shape = broadcast_shapes(condition.shape, a.shape, b.shape)
-    return Value("where", (condition, a, b), shape, dtype)
+        return (condition & a) | (~condition & b)
+    return Value(prims.WHERE, [condition, a, b])
 
 
-def _with(shape: Shape, axis: int, size: Dim) -> Shape:
-    return (*shape[:axis], dims.dim(size), *shape[axis + 1 :])
-
-
-def reduce(op: str, x: Value, axes: Iterable[int]) -> Value:
+def reduce(op: Primitive, x: Value, axes: Iterable[int]) -> Value:
     x = widen(x)
     kept = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] != 1}))
-    if not kept:
-        return x
-    shape = tuple(1 if axis in kept else size for axis, size in enumerate(x.shape))
-    return Value(op, (x,), shape, x.dtype, axes=kept)
+    return Value(op, [x], axes=kept) if kept else x
 
 
 def argmax(x: Value, axis: int) -> Value:
-    axis %= x.rank
-    return Value("argmax", (widen(x),), _with(x.shape, axis, 1), INT, axis=axis)
+    return Value(prims.ARGMAX, [widen(x)], axis=axis % x.rank)
 
 
-def topk(x: Value, k: Dim) -> Value:
-    return Value("topk", (widen(x),), _with(x.shape, x.rank - 1, k), INT)
+def topk(x: Value, count: Dim) -> Value:
+    return Value(prims.TOPK, [widen(x)], count=dims.dim(count))
 
 
 def cumsum(x: Value, axis: int) -> Value:
-    x = widen(x)
-    return Value("cumsum", (x,), x.shape, x.dtype, axis=axis % x.rank)
+    return Value(prims.CUMSUM, [widen(x)], axis=axis % x.rank)
 
 
-def softmax(x: Value, op: str = "softmax") -> Value:
-    return Value(op, (x,), x.shape, FLOAT)
+def softmax(x: Value, op: Primitive = prims.SOFTMAX) -> Value:
+    return Value(op, [x])
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
     sizes = dims.shape_of(shape)
     if -1 in sizes:
         rest = dims.numel(size for size in sizes if size != -1)
-        sizes = _with(sizes, sizes.index(-1), dims.floor_div(dims.numel(x.shape), rest))
-    if dims.is_static(*sizes, *x.shape) and math.prod(sizes) != math.prod(x.shape):
-        raise ValueError(f"cannot reshape {x.shape} to {sizes}")
-    if x.op == "reshape":
+        sizes = with_size(sizes, sizes.index(-1), dims.floor_div(dims.numel(x.shape), rest))
+    if x.op is prims.RESHAPE:
         x = x.inputs[0]
-    return x if sizes == x.shape else Value("reshape", (x,), sizes, x.dtype)
+    return x if sizes == x.shape else Value(prims.RESHAPE, [x], shape=sizes)
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -212,24 +123,23 @@ def with_rank(x: Value, rank: int) -> Value:
 
 def along(x: Value, axis: int, rank: int) -> Value:
     """A vector laid along `axis`, to broadcast against a tensor of that rank."""
-    return reshape(x, _with((1,) * rank, axis % rank, dims.numel(x.shape)))
+    return reshape(x, with_size((1,) * rank, axis % rank, dims.numel(x.shape)))
 
 
 def expand(x: Value, shape: Iterable[Dim]) -> Value:
     sizes = dims.shape_of(shape)
     x = with_rank(x, len(sizes))
-    return x if sizes == x.shape else Value("expand", (x,), sizes, x.dtype)
+    return x if sizes == x.shape else Value(prims.EXPAND, [x], shape=sizes)
 
 
 def transpose(x: Value, perm: Iterable[int]) -> Value:
     order = tuple(int(axis) % x.rank for axis in perm)
-    if x.op == "transpose":
+    if x.op is prims.TRANSPOSE:
         x, order = x.inputs[0], tuple(x["perm"][axis] for axis in order)
-    shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
-        return reshape(x, shape)
-    return Value("transpose", (x,), shape, x.dtype, perm=order)
+        return reshape(x, (x.shape[axis] for axis in order))
+    return Value(prims.TRANSPOSE, [x], perm=order)
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:
@@ -239,20 +149,16 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def slice_(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
-    axis %= x.rank
-    start, shape = dims.dim(start), _with(x.shape, axis, count)
-    if start == 0 and shape == x.shape:
+    axis, start, count = axis % x.rank, dims.dim(start), dims.dim(count)
+    if start == 0 and count == x.shape[axis]:
         return x
-    return Value("slice", (x,), shape, x.dtype, axis=axis, start=start, step=step)
+    return Value(prims.SLICE, [x], axis=axis, start=start, count=count, step=step)
 
 
 def concat(xs: Sequence[Value], axis: int) -> Value:
     axis %= xs[0].rank
     xs = [x for x in xs if x.shape[axis] != 0] or xs[:1]
-    if len(xs) == 1:
-        return xs[0]
-    shape = _with(xs[0].shape, axis, sum(x.shape[axis] for x in xs))
-    return Value("concat", xs, shape, xs[0].dtype, axis=axis)
+    return xs[0] if len(xs) == 1 else Value(prims.CONCAT, xs, axis=axis)
 
 
 def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Value:
@@ -264,8 +170,7 @@ def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Value:
         grow.append(dims.shape_of((pair[0] + cuts[0], pair[1] + cuts[1])))
     if all(pair == (0, 0) for pair in grow):
         return x
-    shape = dims.shape_of(size + sum(pair) for size, pair in zip(x.shape, grow, strict=True))
-    return Value("pad", (x,), shape, x.dtype, pads=tuple(grow), value=value)
+    return Value(prims.PAD, [x], pads=tuple(grow), value=value)
 
 
 def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: float = 0) -> Value:
@@ -274,31 +179,28 @@ def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: float = 0) -> 
 
 
 def check(index: Value, size: Dim) -> Value:
-    return Value("check", (cast(index, INT),), index.shape, INT, size=dims.dim(size))
+    return Value(prims.CHECK, [cast(index, INT)], size=dims.dim(size))
 
 
 def take(x: Value, index: Value, axis: int) -> Value:
     """The index may have any rank, as in `numpy.take`."""
     axis %= x.rank
-    flat = reshape(index, (dims.numel(index.shape),))
-    taken = Value("take", (x, flat), _with(x.shape, axis, flat.shape[0]), x.dtype, axis=axis)
+    taken = Value(prims.TAKE, [x, reshape(index, (dims.numel(index.shape),))], axis=axis)
     return reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
 def gather(x: Value, index: Value, axis: int) -> Value:
-    return Value("gather", (x, index), index.shape, x.dtype, axis=axis % x.rank)
+    return Value(prims.GATHER, [x, index], axis=axis % x.rank)
 
 
 def scatter(x: Value, index: Value, source: Value, axis: int, *, add: bool) -> Value:
-    inputs = (widen(x), index, widen(cast(source, x.dtype)))
-    result = Value("scatter", inputs, x.shape, inputs[0].dtype, axis=axis % x.rank, add=add)
-    return cast(result, x.dtype)
+    inputs = [widen(x), index, widen(cast(source, x.dtype))]
+    return cast(Value(prims.SCATTER, inputs, axis=axis % x.rank, add=add), x.dtype)
 
 
 def add_rows(x: Value, index: Value, source: Value) -> Value:
-    return Value("add_rows", (x, index, source), x.shape, x.dtype)
+    return Value(prims.ADD_ROWS, [x, index, source])
 
 
 def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:
-    shape = (*a.shape[:-2], a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
-    return Value("matmul", (a, b), shape, FLOAT, transpose_a=transpose_a, transpose_b=transpose_b)
+    return Value(prims.MATMUL, [a, b], transpose_a=transpose_a, transpose_b=transpose_b)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.ir.windows import (
     Windows,
@@ -34,7 +35,7 @@ def _shares(taps: list[Value], gradient: Value) -> list[Value]:
     if not half:
         return [gradient]
     first, second = _winner(taps[:half]), _winner(taps[half:])
-    second_wins = ops.or_(ops.lt(first, second), ops.unary("isnan", second))
+    second_wins = ops.or_(ops.lt(first, second), ops.unary(prims.ISNAN, second))
     later, earlier = ops.where(second_wins, gradient, 0.0), ops.where(second_wins, 0.0, gradient)
     return _shares(taps[:half], earlier) + _shares(taps[half:], later)
 
@@ -43,7 +44,7 @@ def maximum(x: Value, windows: Windows) -> Value:
     if windows.taps <= _MOST_TAPS_UNROLLED:
         rows = _winner(unfold_taps(to_rows(x), windows, _least(x)))
     else:
-        rows = ops.reduce("amax", unfold(to_rows(x), windows, _least(x)), [2])
+        rows = ops.reduce(prims.AMAX, unfold(to_rows(x), windows, _least(x)), [2])
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 

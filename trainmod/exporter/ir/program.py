@@ -9,34 +9,32 @@ from typing import Any
 import numpy as np
 
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph, walk
+from trainmod.exporter.ir.value import Value
 from trainmod.formats.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Method:
-    """The graphs of one method, in the order of its entry in the manifest.
+class JointMethod:
+    """The graphs of one method. Their results are in the order of its entry in the manifest.
 
-    A result can be any value: a leaf, or the same one as another result. Leaves of one name are the
-    same tensor, in every graph. A graph may read state that only another method trains. Constants
-    with the same contents share one array object, in every graph of a program.
+    Those of `training` are the outputs, the gradients, and each buffer's value after the step.
+    Leaves of one name are the same tensor, in every graph. A graph may read state that only another
+    method trains. Constants with the same contents share one array, in every graph of a program.
     """
 
     inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    gradients: tuple[Value, ...]
-    # Each buffer's value after the step.
-    updates: tuple[Value, ...]
-    eval_outputs: tuple[Value, ...]
-
-    @property
-    def training_results(self) -> tuple[Value, ...]:
-        return self.outputs + self.gradients + self.updates
+    training: Graph
+    evaluation: Graph
 
     def symbol_sources(self) -> dict[str, tuple[str, int]]:
         """The input and axis that each symbol is read from: not the labels, given a choice."""
         reads = Counter(
-            value["name"] for y in self.eval_outputs for value in walk([y]) if value.op == "input"
+            value["name"]
+            for y in self.evaluation.results
+            for value in walk([y])
+            if value.op is prims.INPUT
         )
         sources: dict[str, tuple[str, int]] = {}
         for x in sorted(self.inputs, key=lambda x: -reads[x["name"]]):
@@ -48,7 +46,7 @@ class Method:
     def needs(self, output: Value) -> tuple[str, ...]:
         """The inputs that `output` is computed from, or takes a size from."""
         values, sources = walk([output]), self.symbol_sources()
-        names = {value["name"] for value in values if value.op == "input"}
+        names = {value["name"] for value in values if value.op is prims.INPUT}
         symbols = dims.symbols_in(tuple((v.shape, *v.attrs.values()) for v in values))
         names |= {sources[symbol][0] for symbol in symbols}
         return tuple(x["name"] for x in self.inputs if x["name"] in names)
@@ -57,7 +55,7 @@ class Method:
 @dataclass(frozen=True)
 class Program:
     manifest: Manifest
-    methods: dict[str, Method]
+    methods: dict[str, JointMethod]
     state: dict[str, np.ndarray[Any, Any]]
     # For verification: what each method's random operators draw, in a step and in eval mode.
     draws: dict[str, tuple[Any, Any]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 from trainmod.formats.manifest import RANDOM_STATE
 
@@ -15,7 +16,7 @@ _LEVELS = 1024  # _TERMS * _LEVELS**2 < 2**24, so the products below are exact i
 
 
 def state() -> Value:
-    return Value("state", (), (4,), FLOAT, name=RANDOM_STATE)
+    return Value(prims.STATE, name=RANDOM_STATE, shape=(4,), dtype=FLOAT)
 
 
 def advanced_state() -> Value:
@@ -26,7 +27,7 @@ def advanced_state() -> Value:
 
 def uniform(key: int, shape: dims.Shape, coarse: bool) -> Value:
     """Draws from [0, 1), to be expanded by `expand`. Coarse ones are only good for coin flips."""
-    return Value("uniform", (state(),), shape, FLOAT, key=key, coarse=coarse)
+    return Value(prims.UNIFORM, [state()], shape=shape, key=key, coarse=coarse)
 
 
 def expand(draw: Value) -> Value:
@@ -51,7 +52,7 @@ def expand(draw: Value) -> Value:
 def _words(draw: Value, count: dims.Dim) -> Value:
     """`count` hashes of 24 bits, as floats."""
     words = _mix(ops.add(ops.cast(draw.inputs[0], INT), ops.constant(np.arange(4) * _WORD, INT)))
-    step = _mix(ops.and_(ops.reduce("sum", words, [0]), 0xFFFFFFFF))
+    step = _mix(ops.and_(ops.reduce(prims.SUM, words, [0]), 0xFFFFFFFF))
     places = ops.and_(ops.add(ops.mul(ops.arange(count), 0x61C88647), draw["key"]), 0xFFFFFFFF)
     return ops.cast(ops.trunc_div(_mix(ops.xor(places, step)), 256), FLOAT)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from trainmod import extents
+from trainmod.arrays import Array
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.evaluate import Array
 from trainmod.extents import Extent
 
 _MOST_POINTS = 16384

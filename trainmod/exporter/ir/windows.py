@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import INT, Value
 
 
@@ -176,5 +177,5 @@ def fold(patches: Value, windows: Windows, *, taps_first: bool = False) -> Value
         index = ops.add(ops.mul(tap, patches.shape[2]), window)
     else:
         index = ops.add(ops.mul(window, windows.taps), tap)
-    total = ops.reduce("sum", ops.take(flat, ops.transpose(index, (1, 0)), 1), [1])
+    total = ops.reduce(prims.SUM, ops.take(flat, ops.transpose(index, (1, 0)), 1), [1])
     return ops.reshape(total, (batch, index.shape[0], channels))

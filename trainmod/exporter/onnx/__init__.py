@@ -22,8 +22,8 @@ def lower(program: Program) -> OnnxProgram:
         described = program.manifest.methods[name]
         own = described.parameters + described.buffers
         training, evaluation = (
-            lower_graph(name, method, results, own, program.state, names)
-            for results in (method.training_results, method.eval_outputs)
+            lower_graph(name, method, graph, own, program.state, names)
+            for graph in (method.training, method.evaluation)
         )
         methods[name] = MethodGraphs(training, evaluation)
     return OnnxProgram(program.manifest, methods, program.state, names.constants)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.onnx.builder import Builder
 
@@ -38,12 +39,12 @@ def _copy(b: Builder, x: str) -> str:
 
 
 def _is_scaling(value: Value) -> bool:
-    is_product = value.op in ("mul", "div") and value.dtype == FLOAT
+    is_product = value.op in (prims.MUL, prims.DIV) and value.dtype == FLOAT
     return is_product and any(dims.numel(x.shape) == 1 for x in value.inputs)
 
 
 def _unmoved(value: Value) -> Value:
-    while value.op in ("transpose", "reshape"):
+    while value.op in (prims.TRANSPOSE, prims.RESHAPE):
         value = value.inputs[0]
     return value
 

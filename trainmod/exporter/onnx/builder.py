@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from trainmod.arrays import Array
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.evaluate import Array
 from trainmod.exporter.ir.value import INT
 from trainmod.extents import Extent
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 from trainmod.exporter.onnx.builder import Builder
 
@@ -41,7 +42,7 @@ def erf(b: Builder, x: str) -> str:
 
 def extreme(b: Builder, value: Value, x: str) -> str:
     """ReduceMax and ReduceMin skip a NaN, and in some builds the high half of an int64."""
-    is_max = value.op == "amax"
+    is_max = value.op is prims.AMAX
     if value.dtype == INT:
         for axis in value["axes"]:
             x = b.nodes_of("TopK", [x, b.vector(1)], 2, axis=axis, largest=int(is_max))[0]
@@ -64,7 +65,7 @@ def argmax(b: Builder, value: Value, x: str) -> str:
 def max_pool(b: Builder, value: Value, x: str, window: dict[str, Any]) -> str:
     """MaxPool skips a NaN, which a window's mean keeps, and gives nothing below the least float."""
     source = value.inputs[0]
-    if source.op == "clamp" and source["low"] >= 0:
+    if source.op is prims.CLAMP and source["low"] >= 0:
         pooled = b.node("MaxPool", x, **window)
         return b.node("Add", pooled, _nan_or_zero(b, _mean_pool(b, x, window)))
     # Doubled, the least float is minus infinity again.
@@ -79,7 +80,7 @@ def _mean_pool(b: Builder, x: str, window: dict[str, Any]) -> str:
 def integer_sum(b: Builder, value: Value, x: str) -> str:
     """ReduceSum adds integers as doubles in some builds, which is exact only for narrow ones."""
     source, axes = value.inputs[0], value["axes"]
-    if source.op == "cast" and source.inputs[0].dtype.itemsize <= 2:
+    if source.op is prims.CAST and source.inputs[0].dtype.itemsize <= 2:
         return b.node("ReduceSum", x, b.vector(*axes))
     kept = [axis for axis in range(value.rank) if axis not in axes]
     count = dims.numel(source.shape[axis] for axis in axes)

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx
 
+from trainmod.arrays import Array
 from trainmod.exporter.ir import dims
-from trainmod.exporter.ir.evaluate import Array
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
 from trainmod.exporter.ir.ops import DType
-from trainmod.exporter.ir.program import Method
-from trainmod.exporter.ir.value import Value, count_uses, walk
+from trainmod.exporter.ir.program import JointMethod
+from trainmod.exporter.ir.value import Value
 from trainmod.exporter.onnx.builder import Builder, Names
 from trainmod.exporter.onnx.operators import lower_value, product
 
 
 def lower_graph(
     title: str,
-    method: Method,
-    results: Sequence[Value],
+    method: JointMethod,
+    graph: Graph,
     own_state: Sequence[str],
     state: Mapping[str, Array],
     names: Names,
 ) -> onnx.GraphProto:
     b = Builder(names, method.symbol_sources())
-    values, uses = walk(results), count_uses(results)
-    sums, splits = _sums_of_products(values, uses), _splits(values)
+    sums, splits = _sums_of_products(graph), _splits(graph)
     absorbed = {matmul for matmul, _ in sums.values()}
     lowered: dict[Value, str] = {}
-    for value in values:
+    for value in graph:
         if value in absorbed or value in lowered:
             continue
         if value in sums:
@@ -43,10 +44,10 @@ def lower_graph(
             lowered[value] = lower_value(b, value, [lowered[x] for x in value.inputs])
 
     outputs: dict[str, Value] = {}
-    for value in results:
-        is_own = value.inputs and lowered[value] not in outputs
+    for value in graph.results:
+        is_own = bool(value.inputs) and lowered[value] not in outputs
         outputs[lowered[value] if is_own else b.node("Identity", lowered[value])] = value
-    read = [value["name"] for value in values if value.op == "state"]
+    read = [value["name"] for value in graph if value.op is prims.STATE]
     return onnx.helper.make_graph(
         b.nodes,
         title,
@@ -63,23 +64,21 @@ def _port(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
     )
 
 
-def _sums_of_products(
-    values: list[Value], uses: Counter[Value]
-) -> dict[Value, tuple[Value, Value]]:
-    found = {}
-    for value in values:
-        if value.op == "add" and value.rank == 2:
+def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
+    uses, found = graph.uses(), {}
+    for value in graph:
+        if value.op is prims.ADD and value.rank == 2:
             for matmul, addend in (value.inputs, value.inputs[::-1]):
-                if matmul.op == "matmul" and uses[matmul] == 1 and matmul.shape == value.shape:
+                if matmul.op is prims.MATMUL and uses[matmul] == 1 and matmul.shape == value.shape:
                     found[value] = (matmul, addend)
     return found
 
 
-def _splits(values: list[Value]) -> dict[Value, list[Value]]:
+def _splits(graph: Graph) -> dict[Value, list[Value]]:
     """The slices that together are all of one tensor."""
     families = defaultdict(list)
-    for value in values:
-        if value.op == "slice" and value["step"] == 1:
+    for value in graph:
+        if value.op is prims.SLICE and value["step"] == 1:
             families[value.inputs[0], value["axis"]].append(value)
     found: dict[Value, list[Value]] = {}
     for (whole, axis), slices in families.items():

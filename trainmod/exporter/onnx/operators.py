@@ -9,23 +9,30 @@ from typing import Any
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
 from trainmod.exporter.onnx import barriers, exact
 from trainmod.exporter.onnx.builder import Builder
 
-_DIRECT = {op: op.capitalize() for op in UNARY | {"add", "sub", "mul", "div", "pow", "where"}} | {
-    "isnan": "IsNaN",
-    "trunc_div": "Div",
-    "maximum": "Max",
-    "minimum": "Min",
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "softmax": "Softmax",
-    "log_softmax": "LogSoftmax",
+_DIRECT = {op: op.name.capitalize() for op in prims.UNARY} | {
+    prims.ISNAN: "IsNaN",
+    prims.ADD: "Add",
+    prims.SUB: "Sub",
+    prims.MUL: "Mul",
+    prims.DIV: "Div",
+    prims.POW: "Pow",
+    prims.TRUNC_DIV: "Div",
+    prims.MAXIMUM: "Max",
+    prims.MINIMUM: "Min",
+    prims.EQ: "Equal",
+    prims.LT: "Less",
+    prims.LE: "LessOrEqual",
+    prims.WHERE: "Where",
+    prims.SOFTMAX: "Softmax",
+    prims.LOG_SOFTMAX: "LogSoftmax",
 }
-_MENDED = {"sigmoid": exact.sigmoid, "sqrt": exact.sqrt, "erf": exact.erf}
-_REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "prod": "ReduceProd"}
+_MENDED = {prims.SIGMOID: exact.sigmoid, prims.SQRT: exact.sqrt, prims.ERF: exact.erf}
+_REDUCTIONS = {prims.SUM: "ReduceSum", prims.MEAN: "ReduceMean", prims.PROD: "ReduceProd"}
 _LARGEST_LOOKUP = 1024
 # Up to this many entries, one Where is quicker than the nodes that stand in for it.
 _LARGEST_WHERE = 2048
@@ -33,96 +40,96 @@ _LARGEST_WHERE = 2048
 
 def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
     match value.op, inputs:
-        case "input" | "state", _:
+        case prims.INPUT | prims.STATE, _:
             return str(value["name"])
-        case "constant", _:
+        case prims.CONSTANT, _:
             return b.names.constant(value["array"], value["name"])
-        case "size", _:
+        case prims.SIZE, _:
             return b.scalar(value["extent"])
-        case "arange", _:
+        case prims.ARANGE, _:
             return b.node("Range", b.scalar(0), b.scalar(value.shape[0]), b.scalar(1))
-        case "maximum" | "minimum", [x, y] if value.dtype == INT:
+        case prims.MAXIMUM | prims.MINIMUM, [x, y] if value.dtype == INT:
             # Some builds compare only the low 32 bits in Max and Min.
             less = b.node("Less", x, y)
-            return b.node("Where", less, *((y, x) if value.op == "maximum" else (x, y)))
+            return b.node("Where", less, *((y, x) if value.op is prims.MAXIMUM else (x, y)))
         case op, [x] if op in _MENDED:
             return _MENDED[op](b, x)
-        case "where", _ if _zeroes_entries(value):
+        case prims.WHERE, _ if _zeroes_entries(value):
             return _zero_entries(b, value, *inputs)
-        case ("mul" | "div") as op, _:
+        case (prims.MUL | prims.DIV) as op, _:
             return b.node(_DIRECT[op], *barriers.for_scaling(b, value, inputs))
         case op, _ if op in _DIRECT:
             return b.node(_DIRECT[op], *inputs)
-        case "and" | "or" | "xor", _:
+        case prims.AND | prims.OR | prims.XOR, _:
             return b.node(
-                ("" if value.dtype == BOOL else "Bitwise") + value.op.capitalize(), *inputs
+                ("" if value.dtype == BOOL else "Bitwise") + value.op.name.capitalize(), *inputs
             )
-        case "gelu", [x]:
+        case prims.GELU, [x]:
             return b.node("Gelu", x, approximate="tanh" if value["approximate"] else "none")
-        case "clamp", [x] if ops.is_relu(value):
+        case prims.CLAMP, [x] if ops.is_relu(value):
             return b.node("Relu", x)
-        case "clamp", [x]:
+        case prims.CLAMP, [x]:
             return b.node(
                 "Clip", x, b.literal(value["low"], FLOAT), b.literal(value["high"], FLOAT)
             )
-        case "cast", [x]:
+        case prims.CAST, [x]:
             return b.cast(x, value.dtype)
-        case "sum", [x] if _adds_many_rows(value):
+        case prims.SUM, [x] if _adds_many_rows(value):
             return _sum_of_rows(b, value, x)
-        case "sum", [x] if value.dtype == INT:
+        case prims.SUM, [x] if value.dtype == INT:
             return exact.integer_sum(b, value, x)
-        case "prod", [x] if value.dtype == INT:
+        case prims.PROD, [x] if value.dtype == INT:
             return exact.integer_product(b, value, x)
-        case "amax" | "amin", [x]:
+        case prims.AMAX | prims.AMIN, [x]:
             return exact.extreme(b, value, x)
         case op, [x] if op in _REDUCTIONS:
             return b.node(_REDUCTIONS[op], x, b.vector(*value["axes"]))
-        case "argmax", [x]:
+        case prims.ARGMAX, [x]:
             return exact.argmax(b, value, x)
-        case "topk", [x]:
+        case prims.TOPK, [x]:
             return b.nodes_of("TopK", [x, b.vector(value.shape[-1])], 2)[1]
-        case "cumsum", [x]:
+        case prims.CUMSUM, [x]:
             return b.node("CumSum", x, b.scalar(value["axis"]))
-        case "reshape", [x]:
+        case prims.RESHAPE, [x]:
             if sum(not dims.is_static(size) for size in value.shape) == 1 and 0 not in value.shape:
                 return b.node(
                     "Reshape", x, b.vector(*(n if dims.is_static(n) else -1 for n in value.shape))
                 )
             return b.node("Reshape", x, b.vector(*value.shape), allowzero=1)
-        case "expand", [x]:
+        case prims.EXPAND, [x]:
             return b.node("Expand", x, b.vector(*value.shape))
-        case "transpose", [x]:
+        case prims.TRANSPOSE, [x]:
             return b.node("Transpose", x, perm=value["perm"])
-        case "slice", [x]:
+        case prims.SLICE, [x]:
             axis, start, step = value["axis"], value["start"], value["step"]
             end = dims.dim(start + value.shape[axis] * step)
             return b.node("Slice", x, *map(b.vector, (start, end, axis, step)))
-        case "concat", _:
+        case prims.CONCAT, _:
             return b.node("Concat", *inputs, axis=value["axis"])
-        case "pad", [x]:
+        case prims.PAD, [x]:
             befores, afters = zip(*value["pads"], strict=True)
             return b.node(
                 "Pad", x, b.vector(*befores, *afters), b.literal(value["value"], value.dtype)
             )
-        case "check", [index]:
+        case prims.CHECK, [index]:
             return _check(b, index, value["size"])
-        case "take", _:
+        case prims.TAKE, _:
             return b.node("Gather", *inputs, axis=value["axis"])
-        case "gather", _:
+        case prims.GATHER, _:
             return b.node("GatherElements", *inputs, axis=value["axis"])
-        case "scatter", _:
+        case prims.SCATTER, _:
             reduction = "add" if value["add"] else "none"
             return b.node("ScatterElements", *inputs, axis=value["axis"], reduction=reduction)
-        case "add_rows", [x, index, source]:
+        case prims.ADD_ROWS, [x, index, source]:
             # ScatterND is threaded over the indices, and loses updates when one is repeated.
             column = b.node("Unsqueeze", index, b.vector(1))
             index = b.node("Expand", column, b.vector(1, value.shape[1]))
             return b.node("ScatterElements", x, index, source, axis=0, reduction="add")
-        case "matmul", _:
+        case prims.MATMUL, _:
             return product(b, value, inputs)
-        case "conv", _:
+        case prims.CONV, _:
             return b.node("Conv", *inputs, group=value["groups"], **_window(value))
-        case "max_pool", [x]:
+        case prims.MAX_POOL, [x]:
             return _max_pool(b, value, x)
     raise AssertionError(f"{value} is not a primitive")
 
@@ -147,7 +154,7 @@ def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
 def _zeroes_entries(value: Value) -> bool:
     """Whether a large `where` has zero for one branch, as a ReLU's gradient does."""
     condition, *branches = value.inputs
-    kept = [x for x in branches if ops.scalar_of(x) != 0]
+    kept = [x for x in branches if x.scalar != 0]
     is_whole = len(kept) == 1 and kept[0].shape == condition.shape == value.shape
     return is_whole and dims.example_of(dims.numel(value.shape)) > _LARGEST_WHERE
 
@@ -157,7 +164,7 @@ def _zero_entries(b: Builder, value: Value, condition: str, if_true: str, if_fal
 
     A product with the mask would turn an infinite gradient into NaN, not zero.
     """
-    keeps_true = ops.scalar_of(value.inputs[1]) != 0
+    keeps_true = value.inputs[1].scalar != 0
     row = b.node("Flatten", if_true if keeps_true else if_false, axis=0)
     rows = b.node("Pad", row, b.vector(1, 0, 0, 0) if keeps_true else b.vector(0, 0, 1, 0))
     index = b.node("Flatten", b.cast(condition, np.int32), axis=0)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trainmod.exporter.ir.value import Value
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.passes.affine_convolutions import absorb_scale_and_shift
+from trainmod.exporter.passes.channels_last import prefer_channels_last
+from trainmod.exporter.passes.checked import observe
 from trainmod.exporter.passes.constants import fold_constants
-from trainmod.exporter.passes.early_masks import compare_early
-from trainmod.exporter.passes.image_operators import (
-    absorb_scale_and_shift,
-    expand_image_operators,
-    prefer_channels_last,
-)
+from trainmod.exporter.passes.image_operators import expand_image_operators
 from trainmod.exporter.passes.layout import sink_transposes
 from trainmod.exporter.passes.long_sums import stage_long_sums
 from trainmod.exporter.passes.pool_first import pool_first
 from trainmod.exporter.passes.random_draws import expand_draws
 from trainmod.exporter.passes.recompute import recompute_gelu
 from trainmod.exporter.passes.row_sums import expand_row_sums
+from trainmod.exporter.passes.schedule import schedule_masks_early
 from trainmod.exporter.passes.simplify import simplify
 from trainmod.exporter.passes.small_factors import group_small_factors
-
-Graph = list[Value]
-Pass = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True)
@@ -35,21 +32,13 @@ class Target:
 
 
 def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
-    """Every graph of a program, as its results. Constants are folded for all of them together."""
-
-    def run(graphs: Sequence[Graph], *passes: Pass) -> list[Graph]:
-        results = []
-        for graph in graphs:
-            for apply in passes:
-                graph = apply(graph)
-            results.append(graph)
-        flat = iter(simplify(fold_constants(simplify([x for graph in results for x in graph]))))
-        return [[next(flat) for _ in graph] for graph in results]
-
-    layout = [prefer_channels_last] if target.channels_last else []
-    graphs = run(graphs, expand_draws, simplify, absorb_scale_and_shift, pool_first, *layout)
-    return run(
-        graphs,
+    """Every graph of a program, ready for a lowering."""
+    for graph in graphs:
+        observe("trace", graph)
+    early = [expand_draws, simplify, absorb_scale_and_shift, pool_first]
+    if target.channels_last:
+        early.append(prefer_channels_last)
+    late = [
         expand_image_operators,
         expand_row_sums,
         recompute_gelu,
@@ -58,5 +47,21 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         simplify,
         group_small_factors,
         stage_long_sums,
-        compare_early,
-    )
+    ]
+    for passes in (early, late):
+        graphs = _fold_together([_run(passes, graph) for graph in graphs])
+    return [schedule_masks_early(graph) for graph in graphs]
+
+
+def _run(passes: Sequence[Callable[[Graph], Graph]], graph: Graph) -> Graph:
+    for apply in passes:
+        graph = apply(graph)
+    return graph
+
+
+def _fold_together(graphs: Sequence[Graph]) -> list[Graph]:
+    """Fold constants in all the graphs as one, so that what they share is stored once."""
+    whole = Graph.of([x for graph in graphs for x in graph.results], itertools.chain(*graphs))
+    whole = _run([simplify, fold_constants, simplify], whole)
+    results = iter(whole.results)
+    return [Graph.of(itertools.islice(results, len(graph.results)), whole) for graph in graphs]

@@ -6,9 +6,13 @@ import math
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.evaluate import Array, apply
-from trainmod.exporter.ir.value import Value, count_uses, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.evaluate import apply
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass, has_no_twins
 
 # A copy of this many bytes does not matter.
 _SMALL = 1 << 14
@@ -16,16 +20,17 @@ _SMALL = 1 << 14
 _LARGEST_TABLE = 1 << 20
 
 
-def fold_constants(roots: list[Value]) -> list[Value]:
-    """`roots` must hold every graph that shares the constants, with equal values merged."""
-    uses = count_uses(roots)
+@graph_pass(requires=[has_no_twins])
+def fold_constants(graph: Graph) -> Graph:
+    """`graph` must join every graph that shares the constants."""
+    uses = graph.uses()
     known: dict[Value, Array] = {}
     weights: set[Value] = set()
 
     def rule(new: Value, old: Value) -> Value | None:
-        if old.op == "constant":
+        if old.op is prims.CONSTANT:
             known[old] = old["array"]
-            if old.attrs.get("is_weight") or (old["name"] and _counts_as_weight(old)):
+            if old["is_weight"] or (old["name"] and _counts_as_weight(old)):
                 weights.add(old)
             return None
         if not old.inputs or not all(x in known for x in old.inputs) or not _is_static(old):
@@ -39,17 +44,16 @@ def fold_constants(roots: list[Value]) -> list[Value]:
         elif math.prod(old.shape) > max(_LARGEST_TABLE, *(math.prod(x.shape) for x in old.inputs)):
             return None
         array = known[old] = apply(old, [known[x] for x in old.inputs], {})
-        if old.op == "expand":
+        if old.op is prims.EXPAND:
             return None
         if array.size > 1 and not sources and (array == array.flat[0]).all():
             return ops.full(old.shape, ops.constant(array.flat[0]), old.dtype)
-        folded = ops.constant(np.asarray(array, order="C"))
         if sources and _counts_as_weight(old):
             weights.add(old)
-            folded.attrs["is_weight"] = True
-        return folded
+        array = np.asarray(array, order="C")
+        return Value(prims.CONSTANT, array=array, name=None, is_weight=old in weights)
 
-    return rewrite(roots, rule)
+    return graph.rewrite(rule)
 
 
 def _bytes(value: Value) -> int:

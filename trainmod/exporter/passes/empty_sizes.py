@@ -12,30 +12,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.program import Method
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
 from trainmod.exporter.ir.samples import Samples
-from trainmod.exporter.ir.value import REDUCTIONS, Value, rewrite
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass, has_no_placeholders
 from trainmod.extents import Extent
-from trainmod.formats.manifest import MethodManifest
 
-_FRAGILE = REDUCTIONS | {
-    *("matmul", "softmax", "log_softmax", "argmax", "topk"),
-    *("take", "add_rows", "conv", "max_pool"),
+_FRAGILE = prims.REDUCTIONS | {
+    prims.MATMUL,
+    prims.SOFTMAX,
+    prims.LOG_SOFTMAX,
+    prims.ARGMAX,
+    prims.TOPK,
+    prims.TAKE,
+    prims.ADD_ROWS,
+    prims.CONV,
+    prims.MAX_POOL,
 }
 
 
-def without_empty_operands(method: Method, described: MethodManifest) -> Method:
-    parts = method.outputs, method.gradients, method.updates, method.eval_outputs
-    roots = [x for part in parts for x in part]
-    results = iter(avoid_empty(roots, described.symbols, described.conditions))
-    return Method(method.inputs, *(tuple(next(results) for _ in part) for part in parts))
-
-
-def avoid_empty(
-    roots: Sequence[Value], bounds: dims.Bounds, conditions: Sequence[Extent]
-) -> list[Value]:
+@graph_pass(requires=[has_no_placeholders])
+def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence[Extent]) -> Graph:
+    """`bounds` and `conditions` say which sizes a batch may have."""
     if not bounds:
-        return list(roots)
+        return graph
     samples = Samples(bounds)
     allowed = functools.reduce(np.logical_and, map(samples.of, conditions), np.array([True]))
 
@@ -46,19 +47,19 @@ def avoid_empty(
             return 0
         return dims.larger(1 - size, 0)
 
-    def rule(value: Value, _: Value) -> Value | None:
+    def rule(value: Value) -> Value | None:
         sizes = [size for x in (value, *value.inputs) for size in x.shape]
         if value.op not in _FRAGILE or 0 in sizes or all(missing(size) == 0 for size in sizes):
             return None
-        fill = int(value.op == "prod")
+        fill = int(value.op is prims.PROD)
         inputs = [ops.pad(x, [(0, missing(n)) for n in x.shape], fill) for x in value.inputs]
-        shape = dims.shape_of(size + missing(size) for size in value.shape)
-        op = "sum" if value.op == "mean" else value.op
-        result = Value(op, inputs, shape, value.dtype, **value.attrs)
+        grown = {name: value[name] for name in ("count", "places") if name in value.attrs}
+        attrs = value.attrs | dims.with_sizes(grown, lambda size: size + missing(size))
+        result = Value(prims.SUM if value.op is prims.MEAN else value.op, inputs, **attrs)
         for axis, size in enumerate(value.shape):
             result = ops.slice_(result, axis, 0, size)
-        if value.op == "mean":
+        if value.op is prims.MEAN:
             return ops.div(result, dims.numel(value.inputs[0].shape[i] for i in value["axes"]))
         return result
 
-    return rewrite(roots, rule)
+    return graph.replace(rule)

@@ -9,7 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import ELEMENTWISE, REDUCTIONS, Value, count_uses, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass
 
 Perm = tuple[int, ...]
 
@@ -29,42 +32,49 @@ def axis_groups(old: dims.Shape, new: dims.Shape) -> list[tuple[list[int], list[
     return None if olds or news else groups
 
 
-def sink_transposes(roots: list[Value]) -> list[Value]:
-    roots = rewrite(roots, lambda new, _: _sink(new))
-    uses = count_uses(roots)
+@graph_pass()
+def sink_transposes(graph: Graph) -> Graph:
+    graph = graph.replace(lambda new: _sink(new))
+    uses = graph.uses()
 
     def into_product(new: Value, old: Value) -> Value | None:
-        if old.op != "transpose" or old.inputs[0].op != "matmul" or uses[old.inputs[0]] > 1:
-            return None
-        if old["perm"][:-2] != tuple(range(old.rank - 2)) or new.inputs[0].op != "matmul":
-            return None
-        product = new.inputs[0]
-        a, b = product.inputs
-        return ops.matmul(b, a, not product["transpose_b"], not product["transpose_a"])
+        match new:
+            case Value(prims.TRANSPOSE, [Value(prims.MATMUL, [a, b], flips)]):
+                if swaps_last_two(new) and uses[old.inputs[0]] == 1:
+                    return ops.matmul(b, a, not flips["transpose_b"], not flips["transpose_a"])
+        return None
 
-    return rewrite(roots, into_product)
+    return graph.rewrite(into_product)
+
+
+def swaps_last_two(value: Value) -> bool:
+    last = value.rank - 1
+    return value.op is prims.TRANSPOSE and value["perm"] == (*range(last - 1), last, last - 1)
 
 
 def _sink(value: Value) -> Value | None:
-    if value.op == "transpose":
-        return ops.transpose(value.inputs[0], value["perm"])
-    if value.op in ELEMENTWISE or value.op == "concat":
-        return _through_elementwise(value)
-    if not value.inputs or value.inputs[0].op != "transpose":
-        return None
-    source, perm = value.inputs[0].inputs[0], value.inputs[0]["perm"]
-    if value.op == "reshape":
-        return _through_reshape(source, perm, value.shape)
-    if value.op in REDUCTIONS:
-        moved = ops.reduce(value.op, source, (perm[axis] for axis in value["axes"]))
-    elif value.op == "slice":
-        axis = value["axis"]
-        moved = ops.slice_(source, perm[axis], value["start"], value.shape[axis], value["step"])
-    elif value.op == "pad":
-        moved = ops.pad(source, [value["pads"][axis] for axis in _inverse(perm)], value["value"])
-    else:
-        return None
-    return ops.transpose(moved, perm)
+    match value:
+        case Value(prims.TRANSPOSE, [x], {"perm": perm}):
+            return ops.transpose(x, perm)
+        case Value(op) if op in prims.ELEMENTWISE or op is prims.CONCAT:
+            return _through_elementwise(value)
+        case Value(prims.RESHAPE, [Value(prims.TRANSPOSE, [x], {"perm": perm})]):
+            return _through_reshape(x, perm, value.shape)
+        case Value(_, [Value(prims.TRANSPOSE, [x], {"perm": perm})]):
+            moved = _before_transpose(value, x, perm)
+            return None if moved is None else ops.transpose(moved, perm)
+    return None
+
+
+def _before_transpose(value: Value, x: Value, perm: Perm) -> Value | None:
+    """What `value` does to the transpose of `x`, done to the same axes of `x` itself."""
+    if value.op in prims.REDUCTIONS:
+        return ops.reduce(value.op, x, (perm[axis] for axis in value["axes"]))
+    if value.op is prims.SLICE:
+        return ops.slice_(x, perm[value["axis"]], value["start"], value["count"], value["step"])
+    if value.op is prims.PAD:
+        return ops.pad(x, [value["pads"][axis] for axis in _inverse(perm)], value["value"])
+    return None
 
 
 def _inverse(perm: Perm) -> Perm:
@@ -75,18 +85,19 @@ def _through_elementwise(value: Value) -> Value | None:
     """In the layout of one input, if no more data is transposed that way than now."""
 
     def transposed(inputs: list[Value] | tuple[Value, ...]) -> int:
-        return sum(dims.example_of(dims.numel(x.shape)) for x in inputs if x.op == "transpose")
+        return sum(dims.example_of(dims.numel(x.shape)) for x in inputs if x.op is prims.TRANSPOSE)
 
     for leader in value.inputs:
-        if leader.op != "transpose" or (value.op != "concat" and leader.shape != value.shape):
+        if leader.op is not prims.TRANSPOSE or (
+            value.op is not prims.CONCAT and leader.shape != value.shape
+        ):
             continue
         perm = leader["perm"]
         inputs = [ops.transpose(ops.with_rank(x, value.rank), _inverse(perm)) for x in value.inputs]
         if 2 * transposed(inputs) > transposed(value.inputs):
             continue
-        attrs = {"axis": perm[value["axis"]]} if value.op == "concat" else value.attrs
-        shape = tuple(value.shape[axis] for axis in _inverse(perm))
-        return ops.transpose(Value(value.op, inputs, shape, value.dtype, **attrs), perm)
+        attrs = {"axis": perm[value["axis"]]} if value.op is prims.CONCAT else value.attrs
+        return ops.transpose(Value(value.op, inputs, **attrs), perm)
     return None
 
 

@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import FLOAT, Value, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.primitive import Primitive
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.passes.checked import graph_pass
 
 _LONGEST_RUN = 8192
 
 
-def stage_long_sums(roots: list[Value]) -> list[Value]:
-    def rule(new: Value, _: Value) -> Value | None:
-        if new.op not in ("sum", "mean") or new.dtype != FLOAT:
+@graph_pass()
+def stage_long_sums(graph: Graph) -> Graph:
+    def rule(new: Value) -> Value | None:
+        if new.op not in (prims.SUM, prims.MEAN) or new.dtype != FLOAT:
             return None
         return ops.reshape(_staged(new.op, new.inputs[0], new["axes"]), new.shape)
 
-    return rewrite(roots, rule)
+    return graph.replace(rule)
 
 
-def _staged(op: str, x: Value, axes: tuple[int, ...]) -> Value:
+def _staged(op: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     lengths = [dims.example_of(x.shape[axis]) for axis in axes]
     if math.prod(lengths) <= _LONGEST_RUN:
         return ops.reduce(op, x, axes)

@@ -7,53 +7,63 @@ Where adding the bias rounds two entries to one number, the greater still wins, 
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
-from trainmod.exporter.ir.value import Value, count_uses, rewrite, walk
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass, has_channels_first
 
 
-def pool_first(roots: list[Value]) -> list[Value]:
-    uses = count_uses(roots)
-    pools = {v.inputs[0]: v for v in walk(roots) if v.op == "max_pool"}
-    gated = {v: v.inputs[2].inputs[1] for v in walk(roots) if _gates_unpooling(v, pools)}
-    # A ReLU is read by its pool alone, or also by its gate's test and the pool's gradient.
-    movable = {y for y in pools if ops.is_relu(y) and uses[y] == (3 if y in gated.values() else 1)}
-    moved: dict[Value, tuple[Value, Value]] = {}
+@graph_pass(requires=[has_channels_first])
+def pool_first(graph: Graph) -> Graph:
+    uses = graph.uses()
+    differentiated = {_relu_differentiated_by(value) for value in graph}
+    # For each ReLU that has moved: what the pool now reads, and the ReLU of the pool's result.
+    moved: dict[Value | None, tuple[Value, Value]] = {}
+
+    def is_movable(relu: Value) -> bool:
+        """It is read by its pool alone, or also by the pool's gradient and its own."""
+        return ops.is_relu(relu) and uses[relu] == (3 if relu in differentiated else 1)
 
     def rule(new: Value, old: Value) -> Value | None:
-        if old.op == "max_pool" and old.inputs[0] in movable:
-            source, bias = _without_bias(new.inputs[0].inputs[0])
-            result = ops.clamp(ops.add(new.with_inputs([source]), bias), 0.0)
-            moved[old.inputs[0]] = source, result
-            return result
-        if gated.get(old) in moved:
-            (source, result), unpooling = moved[gated[old]], new.inputs[2]
-            gradient = ops.where(ops.le(result, 0.0), 0.0, unpooling.inputs[0])
-            return unpooling.with_inputs([gradient, source])
-        if new.op == "sum" and new.inputs[0].op == "max_pool_gradient":
-            is_over_image = set(range(2, new.rank)) <= set(new["axes"])
-            return (
-                ops.reduce("sum", new.inputs[0].inputs[0], new["axes"]) if is_over_image else None
-            )
+        match new:
+            case Value(prims.MAX_POOL, [Value(prims.CLAMP, [x])]) if is_movable(old.inputs[0]):
+                source, bias = _without_bias(x)
+                result = ops.clamp(new.with_inputs([source]) + bias, 0.0)
+                moved[old.inputs[0]] = source, result
+                return result
+            case Value(
+                prims.WHERE, [_, _, Value(prims.MAX_POOL_GRADIENT, [gradient, _]) as spread]
+            ):
+                if (relu := _relu_differentiated_by(old)) in moved:
+                    source, result = moved[relu]
+                    return spread.with_inputs([ops.where(result <= 0.0, 0.0, gradient), source])
+            case Value(prims.SUM, [Value(prims.MAX_POOL_GRADIENT, [gradient, _])], {"axes": axes}):
+                if set(range(2, new.rank)) <= set(axes):  # the bias's gradient
+                    return ops.reduce(prims.SUM, gradient, axes)
         return None
 
-    return rewrite(roots, rule)
+    return graph.rewrite(rule)
 
 
-def _gates_unpooling(value: Value, pools: dict[Value, Value]) -> bool:
-    """Whether `value` is `where(y <= 0, 0, unpooling)`, for a `y` that is pooled."""
-    if value.op != "where" or value.inputs[2].op != "max_pool_gradient":
-        return False
-    is_closed, fill, unpooling = value.inputs
-    y = unpooling.inputs[1]
-    if is_closed.op != "le" or is_closed.inputs[0] is not y or y not in pools:
-        return False
-    return bool(ops.scalar_of(is_closed.inputs[1]) == 0 == ops.scalar_of(fill))
+def _relu_differentiated_by(value: Value) -> Value | None:
+    """The `y` of `where(y <= 0, 0, max_pool_gradient(_, y))`."""
+    match value:
+        case Value(
+            prims.WHERE,
+            [
+                Value(prims.LE, [y, Value(scalar=0)]),
+                Value(scalar=0),
+                Value(prims.MAX_POOL_GRADIENT, [_, pooled]),
+            ],
+        ) if y is pooled:
+            relu: Value = y
+            return relu
+    return None
 
 
 def _without_bias(x: Value) -> tuple[Value, ops.Operand]:
-    if (
-        x.op == "add"
-        and x.inputs[1].shape == (1, x.shape[1], 1, 1)
-        and x.inputs[0].shape == x.shape
-    ):
-        return x.inputs[0], x.inputs[1]
+    match x:
+        case Value(prims.ADD, [source, bias]):
+            if source.shape == x.shape and bias.shape == (1, x.shape[1], 1, 1):
+                return source, bias
     return x, 0.0

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir import random
-from trainmod.exporter.ir.value import Value, rewrite
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.passes.checked import graph_pass
 
 
-def expand_draws(roots: list[Value]) -> list[Value]:
-    return rewrite(roots, lambda new, _: random.expand(new) if new.op == "uniform" else None)
+@graph_pass(removes=[prims.UNIFORM])
+def expand_draws(graph: Graph) -> Graph:
+    return graph.replace(lambda x: random.expand(x) if x.op is prims.UNIFORM else None)

@@ -6,31 +6,39 @@ It is a transformer block's largest tensor, and the GELU's own gradient already 
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
-from trainmod.exporter.ir.value import Value, rewrite, walk
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass
 
 
-def recompute_gelu(roots: list[Value]) -> list[Value]:
-    """For a simplified graph, which must be simplified again to share the factors."""
-    differentiated = {
-        v.inputs[0].inputs[0] for v in walk(roots) if v.op == "erf" and v.inputs[0].op == "mul"
-    }
-    consumed: set[Value] = set()
+@graph_pass()
+def recompute_gelu(graph: Graph) -> Graph:
+    """The result must be simplified, to share the factors."""
+    differentiated: set[Value] = set()
+    for value in graph:
+        match value:
+            case Value(prims.ERF, [Value(prims.MUL, [x, _])]):
+                differentiated.add(x)
+    multiplied: set[Value] = set()
+
+    def operand(new: Value, old: Value, is_weight_gradient: bool) -> Value:
+        match gelu := _unshaped(old):
+            case Value(prims.GELU, [x], {"approximate": False}) if x in differentiated:
+                if gelu in multiplied and is_weight_gradient:
+                    (x,) = _unshaped(new).inputs
+                    return ops.reshape(x * ops.normal_cdf(x), old.shape)
+                multiplied.add(gelu)
+        return new
 
     def rule(new: Value, old: Value) -> Value | None:
-        if old.op != "matmul":
+        if old.op is not prims.MATMUL:
             return None
-        inputs = list(new.inputs)
-        for i, operand in enumerate(old.inputs):
-            y = _unshaped(operand)
-            if y.op == "gelu" and not y["approximate"] and y.inputs[0] in differentiated:
-                if y in consumed and old["transpose_a"]:
-                    x = _unshaped(inputs[i]).inputs[0]
-                    inputs[i] = ops.reshape(ops.mul(x, ops.normal_cdf(x)), operand.shape)
-                consumed.add(y)
-        return None if inputs == list(new.inputs) else new.with_inputs(inputs)
+        pairs = zip(new.inputs, old.inputs, strict=True)
+        return new.with_inputs([operand(*pair, old["transpose_a"]) for pair in pairs])
 
-    return rewrite(roots, rule)
+    return graph.rewrite(rule)
 
 
 def _unshaped(value: Value) -> Value:
-    return value.inputs[0] if value.op == "reshape" else value
+    return value.inputs[0] if value.op is prims.RESHAPE else value

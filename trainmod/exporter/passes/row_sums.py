@@ -8,18 +8,22 @@ from __future__ import annotations
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import INT, Value, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import INT, Value
+from trainmod.exporter.passes.checked import graph_pass
 
 
-def expand_row_sums(roots: list[Value]) -> list[Value]:
-    return rewrite(roots, lambda new, _: _expand(*new.inputs) if new.op == "add_rows" else None)
+@graph_pass()
+def expand_row_sums(graph: Graph) -> Graph:
+    return graph.replace(lambda new: _expand(*new.inputs) if new.op is prims.ADD_ROWS else None)
 
 
 def _expand(table: Value, index: Value, source: Value) -> Value | None:
     rows, count = table.shape[0], index.shape[0]
-    if ops.scalar_of(table) != 0 or not dims.is_static(rows):
+    if table.scalar != 0 or not dims.is_static(rows):
         return None
-    if index.op == "constant" and len(np.unique(index["array"])) == count:
+    if index.op is prims.CONSTANT and len(np.unique(index["array"])) == count:
         return _spread(source, index, rows)
     if dims.example_of(count) * 4 > rows:
         return None

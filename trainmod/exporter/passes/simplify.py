@@ -8,68 +8,92 @@ from collections.abc import Hashable
 import numpy as np
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import BOOL, ELEMENTWISE, Value, rewrite
-from trainmod.exporter.passes.layout import axis_groups
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import Value
+from trainmod.exporter.passes.checked import graph_pass
+from trainmod.exporter.passes.layout import axis_groups, swaps_last_two
 
-_MOVES = {"reshape", "transpose", "expand", "slice", "take"}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "and": True, "or": False}
+_MOVES = {prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.SLICE}
 
 
-def simplify(roots: list[Value]) -> list[Value]:
+@graph_pass()
+def simplify(graph: Graph) -> Graph:
     seen: dict[Hashable, Value] = {}
     settled: dict[Value, Value] = {}
 
     def settle(value: Value) -> Value:
         """A rule may build several new values, each of which may simplify or merge in turn."""
         if value not in settled:
-            inputs = tuple(settle(x) for x in value.inputs)
-            current = value if inputs == value.inputs else value.with_inputs(inputs)
+            current = value.with_inputs([settle(x) for x in value.inputs])
             simpler = _simpler(current)
             result = seen.setdefault(_key(current), current) if simpler is None else settle(simpler)
             settled[value] = settled[result] = result
         return settled[value]
 
-    return rewrite(roots, lambda new, _: settle(new))
+    return graph.replace(settle)
 
 
 def _key(value: Value) -> Hashable:
-    if value.op != "constant":
-        return value.op, value.inputs, value.shape, value.dtype, tuple(value.attrs.items())
+    if value.op is not prims.CONSTANT:
+        return value.op, value.inputs, tuple(value.attrs.items())
     contents = value["name"] or hashlib.sha1(value["array"].tobytes()).digest()
     return value.shape, value.dtype, contents
 
 
 def _simpler(value: Value) -> Value | None:
-    if not value.inputs:
-        return None
-    x = value.inputs[0]
-    if 0 in value.shape and dims.is_static(*value.shape):
+    if value.inputs and 0 in value.shape and dims.is_static(*value.shape):
         return ops.constant(np.empty(value.shape, value.dtype))
-    if value.op in _MOVES and x.op == "expand" and (fill := ops.scalar_of(x)) is not None:
-        return None if value.op == "take" else ops.full(value.shape, fill, value.dtype)
-    if value.op in ELEMENTWISE:
-        return _elementwise(value)
-    rule = _RULES.get(value.op)
-    return None if rule is None else rule(value, x)
+    match value:
+        case Value(op, [Value(prims.EXPAND) as x]) if op in _MOVES and x.scalar is not None:
+            return ops.full(value.shape, x.scalar, value.dtype)
+        case Value(op) if op in prims.ELEMENTWISE:
+            return _elementwise(value)
+        case Value(prims.RESHAPE, [x]):
+            return _reshape(value, x)
+        case Value(prims.SLICE, [x]):
+            return _slice(value, x)
+        case Value(prims.CONCAT, [_, _, _, *_], {"axis": 0}) if value.rank > 1:
+            return _stack(value)
+        case Value(prims.EXPAND, [Value(prims.EXPAND, [x])]):
+            return ops.expand(x, value.shape)
+        case Value(prims.EXPAND, [x]) if x.shape == value.shape:
+            return ops.expand(x, value.shape)
+        case Value(prims.TRANSPOSE, [Value(prims.TRANSPOSE) as x], {"perm": perm}):
+            return ops.transpose(x, perm)
+        case Value(prims.TRANSPOSE, [Value(prims.EXPAND, [x])], {"perm": perm}):
+            return ops.expand(ops.transpose(x, perm), value.shape)
+        case Value(prims.MATMUL, [a, b], flips) if swaps_last_two(a):
+            return ops.matmul(a.inputs[0], b, not flips["transpose_a"], flips["transpose_b"])
+        case Value(prims.MATMUL, [a, b], flips) if swaps_last_two(b):
+            return ops.matmul(a, b.inputs[0], flips["transpose_a"], not flips["transpose_b"])
+        case Value(prims.TAKE, [x, Value(prims.CONSTANT, [], {"array": index, "name": None})]):
+            if len(index) and (np.diff(index) == 1).all():
+                return ops.slice_(x, value["axis"], int(index[0]), len(index))
+        case Value(prims.CHECK, [Value(prims.CHECK) as index]) if index["size"] == value["size"]:
+            return value.inputs[0]
+    return None
 
 
 def _elementwise(value: Value) -> Value | None:
-    a, b = value.inputs[0], value.inputs[-1]
-    if value.op == "cast" and a.dtype == value.dtype:
-        return a
-    if value.op in _NEUTRAL and (value.op not in ("and", "or") or value.dtype == BOOL):
-        if ops.scalar_of(b) == _NEUTRAL[value.op]:
-            return ops.expand(a, value.shape)
-        if ops.scalar_of(a) == _NEUTRAL[value.op] and value.op not in ("sub", "div"):
-            return ops.expand(b, value.shape)
-    if value.op == "where" and (choice := ops.scalar_of(a)) is not None:
-        return ops.expand(value.inputs[1 if choice else 2], value.shape)
-    if any(x.op == "expand" for x in value.inputs):
-        inputs = [x.inputs[0] if x.op == "expand" else x for x in value.inputs]
-        shape = ops.broadcast_shapes(*(x.shape for x in inputs))
-        return ops.expand(Value(value.op, inputs, shape, value.dtype, **value.attrs), value.shape)
-    if value.op == "add" and a.op == b.op == "pad" and a.shape == b.shape:
-        return _joined(a, b) or _joined(b, a)
+    match value:
+        case Value(prims.CAST, [x]) if x.dtype == value.dtype:
+            return value.inputs[0]
+        case (
+            Value(prims.ADD | prims.SUB | prims.OR, [x, Value(scalar=0)])
+            | Value(prims.ADD | prims.OR, [Value(scalar=0), x])
+            | Value(prims.MUL | prims.DIV, [x, Value(scalar=1)])
+            | Value(prims.MUL, [Value(scalar=1), x])
+            | Value(prims.AND, [x, Value(scalar=True)] | [Value(scalar=True), x])
+            | Value(prims.WHERE, [Value(scalar=True), x, _] | [Value(scalar=False), _, x])
+        ):
+            return ops.expand(x, value.shape)
+        case Value(_, inputs) if any(x.op is prims.EXPAND for x in inputs):
+            unexpanded = [x.inputs[0] if x.op is prims.EXPAND else x for x in inputs]
+            return ops.expand(value.with_inputs(unexpanded), value.shape)
+        case Value(prims.ADD, [Value(prims.PAD) as a, Value(prims.PAD) as b]) if a.shape == b.shape:
+            joined = _joined(a, b)
+            return _joined(b, a) if joined is None else joined
     return None
 
 
@@ -90,13 +114,13 @@ def _joined(first: Value, second: Value) -> Value | None:
 
 
 def _reshape(value: Value, x: Value) -> Value | None:
-    if x.op == "reshape" or x.shape == value.shape:
+    if x.op is prims.RESHAPE or x.shape == value.shape:
         return ops.reshape(x, value.shape)
     if _is_one_step(x) and x.shape[1:] == value.shape and value.rank:
         whole, rows = x.inputs[0], value.shape[0]
         merged = ops.reshape(whole, (whole.shape[0] * rows, *value.shape[1:]))
         return ops.slice_(merged, 0, x["start"] * rows, rows)
-    if x.op != "expand" or (groups := axis_groups(x.shape, value.shape)) is None:
+    if x.op is not prims.EXPAND or (groups := axis_groups(x.shape, value.shape)) is None:
         return None
     small, shape = x.inputs[0], list(value.shape)
     for old, new in groups:
@@ -110,71 +134,43 @@ def _reshape(value: Value, x: Value) -> Value | None:
 
 def _is_one_step(x: Value) -> bool:
     """`sequence[t]`. A loop's steps can share one reshape, and so can those that are stacked."""
-    is_first_axis = x.op == "slice" and x["axis"] == 0 and x.shape[0] == 1
-    return is_first_axis and x.inputs[0].op not in ("transpose", "expand", "pad")
+    is_first_axis = x.op is prims.SLICE and x["axis"] == 0 and x.shape[0] == 1
+    return is_first_axis and x.inputs[0].op not in (prims.TRANSPOSE, prims.EXPAND, prims.PAD)
 
 
 def _is_stack(x: Value) -> bool:
-    """What `_concat` makes."""
+    """What `_stack` makes."""
     joined = x.inputs[0]
-    is_joined = joined.op == "concat" and joined["axis"] == 0
+    is_joined = joined.op is prims.CONCAT and joined["axis"] == 0
     return is_joined and all(part.shape == x.shape[1:] for part in joined.inputs)
 
 
-def _concat(value: Value, first: Value) -> Value | None:
-    is_stack = value["axis"] == 0 and value.rank > 1 and len(value.inputs) > 2
-    if is_stack and all(
-        x.op == "reshape" and x.shape == (1, *x.inputs[0].shape) for x in value.inputs[1:]
-    ):
-        parts = [ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) for x in value.inputs]
-        return ops.reshape(ops.concat(parts, 0), value.shape)
-    return None
-
-
-def _expand(value: Value, x: Value) -> Value | None:
-    if x.op == "expand":
-        return ops.expand(x.inputs[0], value.shape)
-    return x if x.shape == value.shape else None
-
-
-def _swaps_last_two(value: Value) -> bool:
-    last = value.rank - 1
-    return value.op == "transpose" and value["perm"] == (*range(last - 1), last, last - 1)
-
-
-def _transpose(value: Value, x: Value) -> Value | None:
-    if x.op == "transpose":
-        return ops.transpose(x, value["perm"])
-    if x.op == "expand":
-        return ops.expand(ops.transpose(x.inputs[0], value["perm"]), value.shape)
-    return None
-
-
-def _matmul(value: Value, a: Value) -> Value | None:
-    flips = [_swaps_last_two(x) for x in value.inputs]
-    if not any(flips):
+def _stack(value: Value) -> Value | None:
+    """Steps that each got a first axis only to be stacked are joined first, and reshaped once."""
+    _, *later = value.inputs
+    if not all(x.op is prims.RESHAPE and x.shape == (1, *x.inputs[0].shape) for x in later):
         return None
-    a, b = (x.inputs[0] if flip else x for x, flip in zip(value.inputs, flips, strict=True))
-    return ops.matmul(a, b, value["transpose_a"] != flips[0], value["transpose_b"] != flips[1])
+    parts = [ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) for x in value.inputs]
+    return ops.reshape(ops.concat(parts, 0), value.shape)
 
 
 def _slice(value: Value, x: Value) -> Value | None:
     axis, start, step = value["axis"], value["start"], value["step"]
     count = value.shape[axis]
-    if x.op == "slice" and x["axis"] == axis:
+    if x.op is prims.SLICE and x["axis"] == axis:
         return ops.slice_(
             x.inputs[0], axis, x["start"] + start * x["step"], count, step * x["step"]
         )
-    if x.op == "expand":
+    if x.op is prims.EXPAND:
         small = x.inputs[0]
         part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
         return ops.expand(part, value.shape)
-    if x.op == "reshape" and axis == 0 and count == step == 1 and _is_stack(x):
+    if x.op is prims.RESHAPE and axis == 0 and count == step == 1 and _is_stack(x):
         parts = x.inputs[0].inputs
         return ops.reshape(parts[start], value.shape) if dims.is_static(start) else None
-    if x.op == "concat" and x["axis"] == axis:
+    if x.op is prims.CONCAT and x["axis"] == axis:
         parts = x.inputs
-    elif x.op == "pad" and _padded_axis(x) == axis:
+    elif x.op is prims.PAD and _padded_axis(x) == axis:
         margins = (
             ops.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), x["value"], x.dtype)
             for size in x["pads"][axis]
@@ -189,29 +185,3 @@ def _slice(value: Value, x: Value) -> Value | None:
             return ops.slice_(part, axis, start, count, step)
         start -= part.shape[axis]
     return None
-
-
-def _take(value: Value, x: Value) -> Value | None:
-    index = value.inputs[1]
-    if index.op != "constant" or index["name"] or not index.shape[0]:
-        return None
-    array = index["array"]
-    if (np.diff(array) == 1).all():
-        return ops.slice_(x, value["axis"], int(array[0]), len(array))
-    return None
-
-
-def _check(value: Value, index: Value) -> Value | None:
-    return index if index.op == "check" and index["size"] == value["size"] else None
-
-
-_RULES = {
-    "reshape": _reshape,
-    "concat": _concat,
-    "expand": _expand,
-    "transpose": _transpose,
-    "matmul": _matmul,
-    "slice": _slice,
-    "take": _take,
-    "check": _check,
-}

@@ -6,27 +6,31 @@ The rounding changes, and so may the result where a small factor is within 1e6 o
 from __future__ import annotations
 
 from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir.value import FLOAT, Value, count_uses, rewrite
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.graph import Graph
+from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.exporter.passes.checked import graph_pass
 
 
-def group_small_factors(roots: list[Value]) -> list[Value]:
-    uses = count_uses(roots)
+@graph_pass()
+def group_small_factors(graph: Graph) -> Graph:
+    uses = graph.uses()
 
     def rule(new: Value, old: Value) -> Value | None:
-        if old.op != "mul" or old.dtype != FLOAT:
+        if old.op is not prims.MUL or old.dtype != FLOAT:
             return None
         for side in (0, 1):
             inner, factor = new.inputs[side], new.inputs[1 - side]
-            if inner.op != "mul" or inner.shape != new.shape or uses[old.inputs[side]] > 1:
+            if inner.op is not prims.MUL or inner.shape != new.shape or uses[old.inputs[side]] > 1:
                 continue
             large, small = sorted(inner.inputs, key=_entries, reverse=True)
-            if any(1e-6 < abs(ops.scalar_of(x) or 0) < 1e6 for x in (small, factor)):
+            if any(1e-6 < abs(x.scalar or 0) < 1e6 for x in (small, factor)):
                 both = ops.mul(small, factor)
                 if _entries(both) < _entries(large):
                     return ops.mul(large, both)
         return None
 
-    return rewrite(roots, rule)
+    return graph.rewrite(rule)
 
 
 def _entries(value: Value) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.primitive import Primitive
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -62,24 +64,24 @@ def gelu_backward(out: Result, gradient: Value, x: Value, approximate: str) -> V
     return ops.mul(gradient, ops.add(ops.mul(z, density), ops.normal_cdf(x)))
 
 
-def _along(op: str, x: Value, axis: int) -> Value:
+def _along(op: Primitive, x: Value, axis: int) -> Value:
     if x.rank == 0:
         return ops.reshape(ops.softmax(ops.reshape(x, (1,)), op), ())
     return ops.move_axis(ops.softmax(ops.move_axis(x, axis, -1), op), -1, axis)
 
 
 def _sum(x: Value, axis: int) -> Value:
-    return ops.reduce("sum", x, [axis] if x.rank else [])
+    return ops.reduce(prims.SUM, x, [axis] if x.rank else [])
 
 
 @rule("_softmax")
 def softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
-    return _along("softmax", x, axis)
+    return _along(prims.SOFTMAX, x, axis)
 
 
 @rule("_log_softmax")
 def log_softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
-    return _along("log_softmax", x, axis)
+    return _along(prims.LOG_SOFTMAX, x, axis)
 
 
 @rule("_softmax_backward_data")
@@ -90,8 +92,10 @@ def softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: obje
 
 @rule("_log_softmax_backward_data")
 def log_softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: object) -> Value:
-    is_sparse = gradient.op == "scatter" and gradient["add"] and gradient["axis"] == axis % y.rank
-    if is_sparse and ops.scalar_of(gradient.inputs[0]) == 0:
+    is_sparse = (
+        gradient.op is prims.SCATTER and gradient["add"] and gradient["axis"] == axis % y.rank
+    )
+    if is_sparse and gradient.inputs[0].scalar == 0:
         # As after a cross-entropy: the one-hot gradient over a whole vocabulary is never built.
         index, source = gradient.inputs[1:]
         dense = ops.mul(ops.exp(y), ops.neg(_sum(source, axis)))

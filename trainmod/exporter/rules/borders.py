@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.dims import Dim
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.ir.windows import (
@@ -56,7 +57,9 @@ def _padding(kind: str, reflects: bool) -> None:
                 if count == 0:
                     continue
                 border = ops.slice_(whole, axis, start, count)
-                border = reverse(border, axis) if reflects else ops.reduce("sum", border, [axis])
+                border = (
+                    reverse(border, axis) if reflects else ops.reduce(prims.SUM, border, [axis])
+                )
                 margins = (int(reflects), size - border.shape[axis] - int(reflects))
                 margins = margins if start == 0 else margins[::-1]
                 gradient = ops.add(gradient, ops.pad_axis(border, axis, *margins))

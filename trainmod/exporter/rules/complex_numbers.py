@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.dims import Dim
+from trainmod.exporter.ir.primitive import Primitive
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules.pointwise import atan2, hypot
 from trainmod.exporter.rules.pooling import along_axes
@@ -81,7 +83,7 @@ def _divide(a: Any, b: Any, *_: object) -> Pair:
 
 
 def _polar(size: Any, angle: Value) -> Pair:
-    return _times(Pair(ops.unary("cos", angle), ops.unary("sin", angle)), size)
+    return _times(Pair(ops.unary(prims.COS, angle), ops.unary(prims.SIN, angle)), size)
 
 
 def _power(z: Any, n: Any) -> Any:
@@ -96,7 +98,7 @@ def _equal(a: Any, b: Any) -> Value:
     return ops.and_(ops.eq(a.real, b.real), ops.eq(a.imaginary, b.imaginary))
 
 
-def _sum(op: str, a: Any, b: Any, alpha: Any = 1) -> Pair:
+def _sum(op: Primitive, a: Any, b: Any, alpha: Any = 1) -> Pair:
     a, b = _pair(a), _times(b, alpha)
     return Pair(ops.binary(op, a.real, b.real), ops.binary(op, a.imaginary, b.imaginary))
 
@@ -140,7 +142,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "complex": Pair,
     "polar": _polar,
     **dict.fromkeys(("_conj", "_conj_physical", "conj_physical"), _conjugate),
-    **{op: functools.partial(_sum, op) for op in ("add", "sub")},
+    **{op.name: functools.partial(_sum, op) for op in (prims.ADD, prims.SUB)},
     "mul": _times,
     "div": _divide,
     "reciprocal": functools.partial(_divide, 1.0),

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainmod.exporter.ir import convolution, dims, ops
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.primitive import Primitive
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.ir.windows import Windows
 from trainmod.exporter.rules.registry import Result, rule
@@ -18,7 +20,7 @@ def windows_of(image: dims.Shape, places: dims.Shape, *options: Sequence[Any]) -
 
 
 def as_image_operator(
-    op: str, inputs: list[Value], windows: Windows, channels: int, **attrs: Any
+    op: Primitive, inputs: list[Value], windows: Windows, channels: int, **attrs: Any
 ) -> Value:
     """The `conv` or `max_pool` primitive, which a pass expands unless a runtime can use it."""
     lift = 2 - len(windows.image)
@@ -28,8 +30,7 @@ def as_image_operator(
     result = Value(
         op,
         inputs,
-        (*shape[:2], *(1,) * lift, *windows.places),
-        FLOAT,
+        places=(1,) * lift + windows.places,
         stride=(1,) * lift + windows.stride,
         padding=((0, 0),) * lift + tuple(zip(windows.padding, after, strict=True)),
         dilation=(1,) * lift + windows.dilation,
@@ -45,7 +46,7 @@ def fits_image_operator(windows: Windows) -> bool:
 
 def _forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     if fits_image_operator(windows):
-        return as_image_operator("conv", [x, weight], windows, weight.shape[0], groups=groups)
+        return as_image_operator(prims.CONV, [x, weight], windows, weight.shape[0], groups=groups)
     return convolution.forward(x, weight, windows, groups)
 
 
@@ -72,6 +73,6 @@ def convolve_backward(
     windows = windows_of(image.shape[2:], result.shape[2:], weight.shape[2:], *geometry)
     # In this order, the windows kept from the forward pass are freed before new ones are made.
     of_weight = convolution.weight_gradient(result, image, windows, groups)
-    of_bias = ops.reshape(ops.reduce("sum", gradient, [0, *range(2, x.rank)]), (-1,))
+    of_bias = ops.reshape(ops.reduce(prims.SUM, gradient, [0, *range(2, x.rank)]), (-1,))
     of_input = _forward if transposed else convolution.input_gradient
     return [of_input(gradient, weight, windows, groups), of_weight, of_bias]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -20,7 +21,7 @@ def _classes(x: Value, labels: Value, weights: Value | None, ignored: int) -> tu
 
 
 def _total(x: Value) -> Value:
-    return ops.reshape(ops.reduce("sum", x, range(x.rank)), ())
+    return ops.reshape(ops.reduce(prims.SUM, x, range(x.rank)), ())
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward")

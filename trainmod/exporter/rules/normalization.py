@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -18,9 +19,9 @@ def _inverse_root(variance: Value, eps: float) -> Value:
 
 
 def _statistics(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    mean = ops.reduce("mean", x, axes)
+    mean = ops.reduce(prims.MEAN, x, axes)
     centred = ops.sub(x, mean)
-    return mean, ops.reduce("mean", ops.mul(centred, centred), axes)
+    return mean, ops.reduce(prims.MEAN, ops.mul(centred, centred), axes)
 
 
 def _normalised(x: Value, mean: Value, inverse: Value) -> Value:
@@ -33,8 +34,10 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def _input_gradient(gradient: Value, normal: Value, inverse: Value, axes: Sequence[int]) -> Value:
-    along = ops.mul(normal, ops.reduce("mean", ops.mul(gradient, normal), axes))
-    return ops.mul(ops.sub(ops.sub(gradient, ops.reduce("mean", gradient, axes)), along), inverse)
+    along = ops.mul(normal, ops.reduce(prims.MEAN, ops.mul(gradient, normal), axes))
+    return ops.mul(
+        ops.sub(ops.sub(gradient, ops.reduce(prims.MEAN, gradient, axes)), along), inverse
+    )
 
 
 def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
@@ -77,8 +80,8 @@ def layer_norm_backward(
     return _shaped(
         outs,
         _input_gradient(_affine(gradient, weight, None), normal, inverse, inner),
-        ops.reduce("sum", ops.mul(gradient, normal), outer),
-        ops.reduce("sum", gradient, outer),
+        ops.reduce(prims.SUM, ops.mul(gradient, normal), outer),
+        ops.reduce(prims.SUM, gradient, outer),
     )
 
 
@@ -106,8 +109,10 @@ def group_norm_backward(
     return _shaped(
         outs,
         _input_gradient(weighted, normal, inverse, (2, 3)),
-        ops.reduce("sum", ops.mul(gradient, ops.reshape(normal, x.shape)), _all_but_channels(x)),
-        ops.reduce("sum", gradient, _all_but_channels(x)),
+        ops.reduce(
+            prims.SUM, ops.mul(gradient, ops.reshape(normal, x.shape)), _all_but_channels(x)
+        ),
+        ops.reduce(prims.SUM, gradient, _all_but_channels(x)),
     )
 
 
@@ -149,7 +154,7 @@ def batch_norm_backward(
     weight, mean, inverse = _per_channel(x, weight, mean, inverse)
     axes = _all_but_channels(x)
     normal = _normalised(x, mean, inverse)
-    along, total = (ops.reduce("sum", v, axes) for v in (ops.mul(gradient, normal), gradient))
+    along, total = (ops.reduce(prims.SUM, v, axes) for v in (ops.mul(gradient, normal), gradient))
     if training:
         count = dims.numel(x.shape[axis] for axis in axes)
         gradient = ops.sub(gradient, ops.div(total, count))

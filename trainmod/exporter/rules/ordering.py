@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 from trainmod.exporter.rules.reductions import reversed_order
 from trainmod.exporter.rules.registry import Result, decomposition, rule
@@ -51,7 +52,7 @@ def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
 
 
 def _is_nan(x: Value) -> Value:
-    return ops.unary("isnan", x)
+    return ops.unary(prims.ISNAN, x)
 
 
 def _picked(x: Tensor, axis: int, keepdim: bool, choose: Any) -> tuple[Tensor, Tensor]:

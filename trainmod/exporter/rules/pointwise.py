@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.ops import Operand
-from trainmod.exporter.ir.value import BOOL, FLOAT, INT, UNARY, Value
+from trainmod.exporter.ir.primitive import Primitive
+from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
 
@@ -33,14 +35,16 @@ def _sign(x: Value) -> Value:
 
 
 def trunc(x: Value) -> Value:
-    return ops.mul(ops.unary("sign", x), ops.floor(ops.abs_(x)))
+    return ops.mul(ops.unary(prims.SIGN, x), ops.floor(ops.abs_(x)))
 
 
 def atan2(y: Operand, x: Operand) -> Value:
     y, x = ops.as_value(y, FLOAT), ops.as_value(x, FLOAT)
     # On a diagonal the quotient may be 0 / 0, or that of two infinities.
-    diagonal = ops.mul(ops.unary("sign", y), ops.unary("sign", x))
-    angle = ops.unary("atan", ops.where(ops.eq(ops.abs_(y), ops.abs_(x)), diagonal, ops.div(y, x)))
+    diagonal = ops.mul(ops.unary(prims.SIGN, y), ops.unary(prims.SIGN, x))
+    angle = ops.unary(
+        prims.ATAN, ops.where(ops.eq(ops.abs_(y), ops.abs_(x)), diagonal, ops.div(y, x))
+    )
     return ops.where(
         ops.lt(x, 0.0), ops.add(angle, ops.where(ops.lt(y, 0.0), -math.pi, math.pi)), angle
     )
@@ -54,7 +58,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 def _less_multiples(a: Value, b: Value) -> Value:
     """`a` less the nearest multiple of `b`, with the rounding of that product taken back."""
-    times = ops.unary("round", ops.div(a, b))
+    times = ops.unary(prims.ROUND, ops.div(a, b))
     product = ops.mul(times, b)
     error = ops.neg(product)
     for pair in itertools.product(_halves(times), _halves(b)):
@@ -68,8 +72,8 @@ def _rest(a: Operand, b: Operand, rounding: str) -> Value:
         return ops.sub(a, ops.mul(_divide(a, b, rounding), b))
     a, b = ops.as_value(a, FLOAT), ops.as_value(b, FLOAT)
     # The second round is for quotients too large for float32 to hold whole.
-    rest, sign = _less_multiples(_less_multiples(a, b), b), ops.unary("sign", a)
-    sign = sign if rounding == "trunc" else ops.unary("sign", b)
+    rest, sign = _less_multiples(_less_multiples(a, b), b), ops.unary(prims.SIGN, a)
+    sign = sign if rounding == "trunc" else ops.unary(prims.SIGN, b)
     return ops.where(
         ops.lt(ops.mul(rest, sign), 0.0), ops.add(rest, ops.mul(ops.abs_(b), sign)), rest
     )
@@ -78,7 +82,7 @@ def _rest(a: Operand, b: Operand, rounding: str) -> Value:
 def _log2(x: Value) -> Value:
     # Whole at a power of two, because it is often floored.
     y = ops.div(ops.log(x), math.log(2))
-    whole = ops.unary("round", y)
+    whole = ops.unary(prims.ROUND, y)
     return ops.where(ops.eq(ops.power(2.0, whole), x), whole, y)
 
 
@@ -104,9 +108,9 @@ def rounded_to(x: Value, bits: int) -> Value:
     return ops.where(ops.lt(ops.abs_(x), 1e30), ops.sub(spread, ops.sub(spread, x)), x)
 
 
-def _unless_nan(op: str) -> Callable[[Value, Value], Value]:
+def _unless_nan(op: Primitive) -> Callable[[Value, Value], Value]:
     return lambda a, b: ops.binary(
-        op, ops.where(ops.unary("isnan", a), b, a), ops.where(ops.unary("isnan", b), a, b)
+        op, ops.where(ops.unary(prims.ISNAN, a), b, a), ops.where(ops.unary(prims.ISNAN, b), a, b)
     )
 
 
@@ -120,17 +124,19 @@ def _divide(a: Operand, b: Operand, rounding: str | None) -> Value:
         quotient = ops.div(a, b)
         whole = ops.floor(quotient)
         rest = _less_multiples(ops.as_value(a, FLOAT), ops.as_value(b, FLOAT))
-        is_short = ops.lt(ops.mul(rest, ops.unary("sign", ops.as_value(b, FLOAT))), 0.0)
+        is_short = ops.lt(ops.mul(rest, ops.unary(prims.SIGN, ops.as_value(b, FLOAT))), 0.0)
         return ops.sub(whole, ops.and_(ops.eq(whole, quotient), is_short))
     b = ops.as_value(b, INT)
-    if not ops.scalar_of(b):
+    if not b.scalar:
         # Dividing by zero kills a process on some runtimes, so the run fails before that.
         b = ops.add(b, ops.check(ops.eq(b, 0), 1))
     quotient = ops.trunc_div(a, b)
     if rounding == "trunc":
         return quotient
     rest = ops.sub(a, ops.mul(quotient, b))
-    return ops.sub(quotient, ops.lt(ops.mul(ops.unary("sign", rest), ops.unary("sign", b)), 0))
+    return ops.sub(
+        quotient, ops.lt(ops.mul(ops.unary(prims.SIGN, rest), ops.unary(prims.SIGN, b)), 0)
+    )
 
 
 def _two_to(n: Operand) -> Operand:
@@ -139,12 +145,16 @@ def _two_to(n: Operand) -> Operand:
     return ops.take(ops.constant([1 << i for i in range(63)], INT), ops.check(n, 63), 0)
 
 
-def _logical(op: str) -> Callable[[Value, Value], Value]:
+def _logical(op: Primitive) -> Callable[[Value, Value], Value]:
     return lambda a, b: ops.binary(op, ops.cast(a, BOOL), ops.cast(b, BOOL))
 
 
+_BITWISE = (prims.AND, prims.OR, prims.XOR)
 _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
-    **{op: lambda x, op=op: ops.unary(op, x) for op in UNARY - {"not", "round", "floor", "ceil"}},
+    **{
+        op.name: functools.partial(ops.unary, op)
+        for op in prims.UNARY - {prims.NOT, prims.ROUND, prims.FLOOR, prims.CEIL}
+    },
     **dict.fromkeys(("sign", "sgn"), _sign),
     "logical_not": ops.not_,
     "bitwise_not": lambda x: ops.not_(x) if x.dtype == BOOL else ops.sub(-1, x),
@@ -153,26 +163,29 @@ _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     "exp2": lambda x: ops.power(2.0, x),
     "log2": _log2,
     "log10": lambda x: ops.div(ops.log(x), math.log(10)),
-    "angle": lambda x: ops.where(ops.lt(x, 0), math.pi, ops.mul(ops.unary("sign", x), 0.0)),
+    "angle": lambda x: ops.where(ops.lt(x, 0), math.pi, ops.mul(ops.unary(prims.SIGN, x), 0.0)),
     "log1p": _log1p,
     "expm1": _expm1,
     "isinf": _is_infinite,
     "signbit": lambda x: ops.or_(ops.lt(x, 0), ops.lt(ops.div(1.0, x), 0.0)),
     "floor": lambda x: ops.floor(x) if x.dtype == FLOAT else x,
-    "ceil": lambda x: ops.unary("ceil", x) if x.dtype == FLOAT else x,
+    "ceil": lambda x: ops.unary(prims.CEIL, x) if x.dtype == FLOAT else x,
     "trunc": lambda x: trunc(x) if x.dtype == FLOAT else x,
 }
 _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
-    **{op: getattr(ops, op) for op in ("mul", "maximum", "minimum", "eq", "lt", "le")},
-    **{f"bitwise_{op}": lambda a, b, op=op: ops.binary(op, a, b) for op in ("and", "or", "xor")},
-    **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},
+    **{
+        op.name: functools.partial(ops.binary, op)
+        for op in (prims.MUL, prims.MAXIMUM, prims.MINIMUM, *prims.COMPARISONS)
+    },
+    **{f"bitwise_{op}": functools.partial(ops.binary, op) for op in _BITWISE},
+    **{f"logical_{op}": _logical(op) for op in _BITWISE},
     "ne": lambda a, b: ops.not_(ops.eq(a, b)),
     "gt": lambda a, b: ops.lt(b, a),
     "ge": lambda a, b: ops.le(b, a),
     "atan2": atan2,
     "hypot": _hypot_of_any,
-    "fmax": _unless_nan("maximum"),
-    "fmin": _unless_nan("minimum"),
+    "fmax": _unless_nan(prims.MAXIMUM),
+    "fmin": _unless_nan(prims.MINIMUM),
     "fmod": lambda a, b: _rest(a, b, "trunc"),
     "remainder": lambda a, b: _rest(a, b, "floor"),
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
@@ -215,7 +228,7 @@ def round_(out: Result, x: Value, decimals: int = 0) -> Value:
         return x
     scale = 10.0 ** abs(decimals)
     there, back = (ops.mul, ops.div) if decimals >= 0 else (ops.div, ops.mul)
-    return back(ops.unary("round", there(x, scale)), scale)
+    return back(ops.unary(prims.ROUND, there(x, scale)), scale)
 
 
 def _integer_power(x: Value, exponent: Operand) -> Value:
@@ -293,7 +306,7 @@ def masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
 def frexp(outs: list[Result], x: Value) -> list[Value]:
     size = ops.abs_(x)
     is_ordinary = ops.and_(ops.lt(0.0, size), ops.lt(size, math.inf))
-    exponent = ops.where(is_ordinary, ops.unary("round", _log2(size)), 0.0)
+    exponent = ops.where(is_ordinary, ops.unary(prims.ROUND, _log2(size)), 0.0)
     half = ops.floor(ops.mul(exponent, 0.5))  # the whole power could overflow
     scaled = ops.div(ops.div(x, ops.power(2.0, half)), ops.power(2.0, ops.sub(exponent, half)))
     is_over = ops.and_(is_ordinary, ops.le(1.0, ops.abs_(scaled)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops, pooling
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, INT, Value
 from trainmod.exporter.ir.windows import (
     Windows,
@@ -68,7 +69,7 @@ def _register(rank: int) -> None:
         x = ops.widen(x) if x.dtype.itemsize >= 4 else ops.cast(x, FLOAT)
         windows = _windows(x, outs[0].shape, *options[:4])
         if x.dtype == FLOAT and fits_image_operator(windows):
-            y = as_image_operator("max_pool", [x], windows, x.shape[1], kernel=windows.kernel)
+            y = as_image_operator(prims.MAX_POOL, [x], windows, x.shape[1], kernel=windows.kernel)
         else:
             y = pooling.maximum(x, windows)
         return [ops.reshape(v, outs[0].shape) for v in (y, pooling.positions(x, windows))]
@@ -77,14 +78,21 @@ def _register(rank: int) -> None:
     def max_pool_backward(out: Result, gradient: Value, x: Value, *options: Any) -> Value:
         gradient, x = _batched(gradient, rank), _batched(x, rank)
         windows = _windows(x, gradient.shape, *options[:4])
-        spread = Value("max_pool_gradient", (gradient, x), x.shape, FLOAT, windows=windows)
+        spread = Value(
+            prims.MAX_POOL_GRADIENT,
+            [gradient, x],
+            kernel=windows.kernel,
+            stride=windows.stride,
+            padding=windows.padding,
+            dilation=windows.dilation,
+        )
         return ops.reshape(spread, out.shape)
 
     @rule(f"avg_pool{rank}d")
     def average_pool(out: Result, x: Value, *options: Any) -> Value:
         x = _batched(x, rank)
         windows = _windows(x, out.shape, *options[:3], [1])
-        total = ops.reduce("sum", unfold(to_rows(x), windows), [2])
+        total = ops.reduce(prims.SUM, unfold(to_rows(x), windows), [2])
         total = ops.reshape(total, (x.shape[0], windows.count, x.shape[1]))
         rows = ops.div(total, _divisors(windows, *options[4:]))
         return ops.reshape(from_rows(rows, (*x.shape[:2], *windows.places)), out.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -14,7 +15,7 @@ def product(out: Result, a: Value, b: Value) -> Value:
     if a.dtype != FLOAT:
         rows = ops.reshape(a, (*a.shape, 1))
         columns = ops.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-        return ops.reshape(ops.reduce("sum", ops.mul(rows, columns), [-2]), out.shape)
+        return ops.reshape(ops.reduce(prims.SUM, ops.mul(rows, columns), [-2]), out.shape)
     return ops.matmul(a, b)
 
 
@@ -26,7 +27,7 @@ def add_product(out: Result, bias: Value, a: Value, b: Value, beta: float, alpha
 
 @rule("mv", "dot", "vdot")
 def vector_product(out: Result, a: Value, b: Value) -> Value:
-    return ops.reshape(ops.reduce("sum", ops.mul(a, b), [-1]), out.shape)
+    return ops.reshape(ops.reduce(prims.SUM, ops.mul(a, b), [-1]), out.shape)
 
 
 @rule("addbmm")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.ops import Operand
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.rules.registry import Result, rule
@@ -12,7 +13,7 @@ from trainmod.exporter.rules.registry import Result, rule
 def per_tensor(
     outs: list[Result], x: Value, scale: Operand, zero: Operand, low: int, high: int
 ) -> list[Value]:
-    level = ops.add(ops.unary("round", ops.mul(x, ops.div(1.0, scale))), zero)
+    level = ops.add(ops.unary(prims.ROUND, ops.mul(x, ops.div(1.0, scale))), zero)
     kept = ops.clamp(level, low, high)
     return [ops.mul(ops.sub(kept, zero), scale), ops.eq(kept, level)]
 

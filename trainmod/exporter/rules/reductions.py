@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from trainmod.exporter.ir import dims, ops
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.primitive import Primitive
 from trainmod.exporter.ir.value import BOOL, FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -16,20 +18,23 @@ def axes_of(x: Value, axes: Any) -> list[int]:
     return list(range(x.rank))
 
 
-def _reduction(op: str, of_nothing: float) -> None:
-    @rule(op)
+def _reduction(op: Primitive, of_nothing: float) -> None:
+    @rule(op.name)
     def reduce(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
         if 0 in x.shape:
             return ops.full(out.shape, of_nothing, out.dtype)
         return ops.reshape(ops.reduce(op, ops.cast(x, out.dtype), axes_of(x, axes)), out.shape)
 
 
-for _op, _empty in {"sum": 0, "mean": float("nan"), "prod": 1, "amax": 0, "amin": 0}.items():
-    _reduction(_op, _empty)
+_reduction(prims.SUM, of_nothing=0)
+_reduction(prims.MEAN, of_nothing=float("nan"))
+_reduction(prims.PROD, of_nothing=1)
+_reduction(prims.AMAX, of_nothing=0)
+_reduction(prims.AMIN, of_nothing=0)
 
 
 def _count(out: Result, x: Value, axes: Any) -> Value:
-    return ops.reshape(ops.reduce("sum", ops.cast(x, FLOAT), axes_of(x, axes)), out.shape)
+    return ops.reshape(ops.reduce(prims.SUM, ops.cast(x, FLOAT), axes_of(x, axes)), out.shape)
 
 
 @rule("any")
@@ -45,13 +50,13 @@ def all_(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
 @rule("var_mean")
 def var_mean(outs: list[Result], x: Value, axes: Any, correction: Any, *_: object) -> list[Value]:
     axes = axes_of(x, axes)
-    mean = ops.reduce("mean", x, axes)
+    mean = ops.reduce(prims.MEAN, x, axes)
     centred = ops.sub(x, mean)
     count = dims.numel(x.shape[axis] for axis in axes)
     freedom = ops.maximum(
         ops.sub(ops.as_value(count, FLOAT), 1 if correction is None else correction), 0
     )
-    variance = ops.div(ops.reduce("sum", ops.mul(centred, centred), axes), freedom)
+    variance = ops.div(ops.reduce(prims.SUM, ops.mul(centred, centred), axes), freedom)
     return [ops.reshape(result, outs[0].shape) for result in (variance, mean)]
 
 
@@ -78,9 +83,11 @@ def _extreme(name: str, largest: bool) -> None:
     @rule(name)
     def extreme(out: Any, x: Value, other: Any = None, *_: object) -> Any:
         if isinstance(other, Value):
-            return ops.binary(f"{name}imum", x, other)
+            return ops.binary(prims.MAXIMUM if largest else prims.MINIMUM, x, other)
         shape = out.shape if other is None else out[0].shape
-        values = ops.reshape(ops.reduce(f"a{name}", x, axes_of(x, other)), shape)
+        values = ops.reshape(
+            ops.reduce(prims.AMAX if largest else prims.AMIN, x, axes_of(x, other)), shape
+        )
         return values if other is None else [values, arg(out[1], x, other)]
 
 

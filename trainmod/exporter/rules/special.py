@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trainmod.exporter.ir import ops
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import FLOAT, Value
 from trainmod.exporter.rules.registry import Result, rule
 
@@ -114,7 +115,7 @@ def _i1e(x: Value) -> Value:
 
 def _angle(x: Value) -> Value:
     """Pi times x, less whole half turns, so that it is exact near the poles."""
-    return ops.mul(ops.sub(x, ops.unary("round", x)), math.pi)
+    return ops.mul(ops.sub(x, ops.unary(prims.ROUND, x)), math.pi)
 
 
 def _reflected(x: Value) -> Value:
@@ -134,7 +135,7 @@ def _lgamma(x: Value) -> Value:
     far = ops.div(_polynomial(ops.div(1.0, ops.mul(z, z)), terms), z)
     far = ops.add(ops.mul(ops.sub(z, 0.5), ops.sub(ops.log(z), 1.0)), far)
     right = ops.where(ops.lt(z, _LARGE), near, ops.add(far, (math.log(2 * math.pi) - 1) / 2))
-    sine = ops.log(ops.abs_(ops.unary("sin", _angle(x))))
+    sine = ops.log(ops.abs_(ops.unary(prims.SIN, _angle(x))))
     return _if_negative(x, ops.sub(ops.sub(math.log(math.pi), sine), right), right)
 
 
@@ -168,7 +169,7 @@ def _polygamma(n: int, x: Value) -> Value:
     for _ in range(n):
         derivative = derivative.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
     angle = _angle(x)
-    poles = _polynomial(ops.div(1.0, ops.unary("tan", angle)), derivative.coef)
+    poles = _polynomial(ops.div(1.0, ops.unary(prims.TAN, angle)), derivative.coef)
     left = ops.sub(ops.mul(right, (-1.0) ** n), poles)
     at_a_pole = math.nan if n == 0 else math.inf * (-1) ** (n + 1)
     return _if_negative(x, ops.where(ops.eq(angle, 0.0), at_a_pole, left), right)

@@ -11,12 +11,14 @@ import numpy as np
 
 from trainmod.exporter.capture.joint import Trace
 from trainmod.exporter.ir import dims
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.graph import walk
+from trainmod.exporter.ir.value import Value
 
 
 @dataclass(frozen=True)
-class Graph:
+class TracedCall:
     """A trace, and the inputs and weights that only an earlier call was given."""
 
     trace: Trace
@@ -33,7 +35,7 @@ class Graph:
         )
 
 
-def difference(first: Graph, second: Graph) -> str | None:
+def difference(first: TracedCall, second: TracedCall) -> str | None:
     """The name of a result that the two compute differently, if there is one."""
     found = _difference(first, second, fold=False)
     # A cache may give the same table by other steps than those that filled it.
@@ -47,13 +49,13 @@ def are_equal_literals(first: Value, second: Value) -> bool:
     return is_fixed and _hashable(contents[first]) == _hashable(contents[second])
 
 
-def _difference(first: Graph, second: Graph, *, fold: bool) -> str | None:
+def _difference(first: TracedCall, second: TracedCall, *, fold: bool) -> str | None:
     numbers: dict[Hashable, int] = {}
     ours, theirs = _numbered(first, numbers, fold), _numbered(second, numbers, fold)
     return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
 
 
-def _numbered(graph: Graph, numbers: dict[Hashable, int], fold: bool) -> dict[str, int]:
+def _numbered(graph: TracedCall, numbers: dict[Hashable, int], fold: bool) -> dict[str, int]:
     """A number for each result, which is the same for values that are computed alike."""
     results = graph.results
     values = walk(results.values())
@@ -64,7 +66,7 @@ def _numbered(graph: Graph, numbers: dict[Hashable, int], fold: bool) -> dict[st
         if x in contents:
             key = _hashable(contents[x])
         else:
-            is_named = x.op == "constant" and x["name"] is not None
+            is_named = x.op is prims.CONSTANT and x["name"] is not None
             attrs = x["name"] if is_named else _hashable(sorted(x.attrs.items()))
             key = x.op, x.shape, x.dtype, attrs, x in graph.stale, *(done[y] for y in x.inputs)
         done[x] = numbers.setdefault(key, len(numbers))
@@ -75,7 +77,10 @@ def _constants(values: list[Value], results: list[Value]) -> dict[Value, Any]:
     """The contents of each value that is computed from literals alone, where the rest reads it."""
     fixed: set[Value] = set()
     for x in values:
-        varies = x.op in ("input", "state", "size", "refused") or x.attrs.get("name") is not None
+        varies = (
+            x.op in (prims.INPUT, prims.STATE, prims.SIZE, prims.REFUSED)
+            or x.attrs.get("name") is not None
+        )
         is_static = dims.is_static(*x.shape) and not dims.symbols_in(tuple(x.attrs.values()))
         if not varies and is_static and fixed.issuperset(x.inputs):
             fixed.add(x)

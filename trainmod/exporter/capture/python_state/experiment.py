@@ -18,13 +18,15 @@ from trainmod.exporter.capture.python_state import bounds
 from trainmod.exporter.capture.python_state.observer import is_models, location_in_model
 from trainmod.exporter.capture.symbols import Symbols
 from trainmod.exporter.capture.tracer import Tracer
+from trainmod.exporter.ir import primitives as prims
+from trainmod.exporter.ir.primitive import ANY, Primitive, like_first
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.tensors import numpy_dtype
 
 # How a value was used, and the model's stack at that moment.
 Site = tuple[str, tuple[tuple[types.CodeType, int], ...]]
 # The op of a tensor that changes from call to call. No graph that is kept has it.
-UNKNOWN = "unknown"
+UNKNOWN = Primitive("unknown", [ANY], ["origin"], like_first, None)
 
 _FAR = (1000, 10**6)
 
@@ -101,8 +103,8 @@ class Experiment:
         with torch.no_grad():
             result = torch.empty(tensor.shape, dtype=tensor.dtype)
         shape, dtype = self.symbols.shape(tensor.shape), numpy_dtype(tensor.dtype)
-        source = Value("input", (), shape, dtype, name=origin)
-        self.tracer.bind(result, Value(UNKNOWN, (source,), shape, dtype, origin=origin))
+        source = Value(prims.INPUT, name=origin, shape=shape, dtype=dtype)
+        self.tracer.bind(result, Value(UNKNOWN, [source], origin=origin))
         return result
 
 

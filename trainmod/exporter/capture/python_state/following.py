@@ -10,19 +10,21 @@ from __future__ import annotations
 import collections
 import copy
 import dis
+import itertools
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from trainmod.errors import ExportError
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.python_state import changes
-from trainmod.exporter.capture.python_state.comparison import Graph, difference
+from trainmod.exporter.capture.python_state.comparison import TracedCall, difference
 from trainmod.exporter.capture.python_state.experiment import UNKNOWN, Site, Use
 from trainmod.exporter.capture.python_state.logging_only import only_logs
 from trainmod.exporter.capture.python_state.observer import CLOCK, RANDOM, is_models
 from trainmod.exporter.capture.python_state.rehearsal import Findings, Rehearsal
 from trainmod.exporter.capture.session import TraceAgain
-from trainmod.exporter.ir.value import Value, walk
+from trainmod.exporter.ir.graph import walk
+from trainmod.exporter.ir.value import Value
 
 _MOST_REHEARSALS = 100
 _MOST_NAMED = 4
@@ -91,7 +93,7 @@ class _Follower:
         self._findings = Findings()
         self._new = lambda: Rehearsal(calls, leaves, updated, self._findings)
         # By call and mode: the graph of a first call.
-        self._expected: dict[tuple[Call, bool], Graph] = {}
+        self._expected: dict[tuple[Call, bool], TracedCall] = {}
         self.count = 0
 
     def rehearse(self, alterations: Mapping[Site, int]) -> Outcome:
@@ -151,13 +153,13 @@ class _Follower:
             yield from steps
 
 
-def _carried_into(graph: Graph, changed: Mapping[str, list[Value]]) -> list[str]:
+def _carried_into(graph: TracedCall, changed: Mapping[str, list[Value]]) -> list[str]:
     """The tensors from earlier calls that `graph` reads."""
     values = set(walk(graph.results.values()))
-    first = min((x.serial for x in graph.trace.inputs.values()), default=0)
-    earlier = {x for x in values if x.serial < first}
+    inputs = set(graph.trace.inputs.values())
+    earlier = values.intersection(itertools.takewhile(lambda x: x not in inputs, graph.trace.order))
     names = [name for name, left in changed.items() if earlier.intersection(left)]
-    return [*map(changes.describe, names), *(x["origin"] for x in values if x.op == UNKNOWN)]
+    return [*map(changes.describe, names), *(x["origin"] for x in values if x.op is UNKNOWN)]
 
 
 def _is_harmless(error: BaseException, use: Use) -> bool:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from trainmod.exporter import holders
 from trainmod.exporter.calling import Call
 from trainmod.exporter.capture.python_state import changes
-from trainmod.exporter.capture.python_state.comparison import Graph
+from trainmod.exporter.capture.python_state.comparison import TracedCall
 from trainmod.exporter.capture.python_state.experiment import Experiment, Site
 from trainmod.exporter.capture.python_state.observer import CLOCK, Observer, is_models
 from trainmod.exporter.capture.python_state.silencing import silenced
@@ -33,6 +33,7 @@ from trainmod.exporter.capture.python_state.stand_ins import (
 from trainmod.exporter.capture.python_state.tracked import Tracked, bounds_of
 from trainmod.exporter.capture.session import session
 from trainmod.exporter.capture.symbols import Symbols
+from trainmod.exporter.ir import primitives as prims
 from trainmod.exporter.ir.value import Value
 from trainmod.exporter.process import replaced_here
 from trainmod.exporter.snapshot import MISSING, Slot, Snapshot
@@ -66,7 +67,7 @@ class Rehearsal:
     ) -> None:
         self._calls = calls
         self._leaves = dict(leaves)
-        self._varying = [n for n, x in leaves.items() if x.op == "state" or n in updated]
+        self._varying = [n for n, x in leaves.items() if x.op is prims.STATE or n in updated]
         self._findings = findings
         self._changes = changes.Changes(call.model for call in calls)
         self._stale: set[Value] = set()
@@ -92,7 +93,7 @@ class Rehearsal:
             self._exit.callback(self._stand_ins.retire)
             yield self._experiment
 
-    def run(self, call: Call, evaluate: bool) -> Graph:
+    def run(self, call: Call, evaluate: bool) -> TracedCall:
         is_repeat, self._last = self._last == (call, evaluate), (call, evaluate)
         resumes = not evaluate and self._eval_changed
         shapes = {name: list(x.shape) for name, x in call.examples.items()}
@@ -104,7 +105,7 @@ class Rehearsal:
             around=lambda snapshot, *_: self._around(call, snapshot, is_repeat, resumes),
         )
         self._eval_changed |= evaluate and self.changing[-1]
-        graph = Graph(trace, frozenset(self._stale))
+        graph = TracedCall(trace, frozenset(self._stale))
         self._stale.update(trace.inputs.values())
         for name in () if evaluate else self._varying:
             self._stale.add(self._leaves[name])
