@@ -25,4 +25,4 @@ def test_bounds_too_large_for_memory_are_refused(tmp_path):
     graph, size = Case("executorch", {"n": 2**20}), dims.symbol("n", 2**20)
     x = graph.floats(size, 1)
     with pytest.raises(trainmod.ExportError, match="smaller max="):
-        graph.load([ops.mul(x, ops.reshape(x, (1, size)))], tmp_path)
+        graph.load([x * ops.reshape(x, (1, size))], tmp_path)

@@ -56,16 +56,16 @@ def elementwise(a, b):
         results[f"where {op} 0"] = ops.where(ops.binary(op, a, 0.0), 0.0, b)
         results[f"where 2 {op}"] = ops.where(ops.binary(op, 2.0, a), b, -math.inf)
         results[f"count {op}"] = ops.cast(ops.binary(op, a, 0.5), FLOAT)
-    is_outside = ops.or_(ops.le(a, 0.0), ops.le(6.0, a))
-    b_wins = ops.or_(ops.lt(a, b), ops.unary(prims.ISNAN, b))
+    is_outside = (a <= 0.0) | (a >= 6.0)
+    b_wins = (a < b) | ops.unary(prims.ISNAN, b)
     return results | {
-        "relu's gradient": ops.where(ops.le(ops.clamp(a, 0), 0.0), 0.0, b),
+        "relu's gradient": ops.where(ops.clamp(a, 0) <= 0.0, 0.0, b),
         "relu6's gradient": ops.where(is_outside, 0.0, b),
-        "not outside": ops.where(ops.not_(is_outside), b, 0.0),
-        "both": ops.where(ops.and_(ops.le(a, 1.0), ops.le(0.0, b)), a, b),
+        "not outside": ops.where(~is_outside, b, 0.0),
+        "both": ops.where((a <= 1.0) & (b >= 0.0), a, b),
         "winner": ops.where(b_wins, b, 0.0),
         "loser": ops.where(b_wins, 0.0, b),
-        "pow": ops.power(ops.abs_(a), b),
+        "pow": abs(a) ** b,
         "relu": ops.clamp(a, 0),
         "relu6": ops.clamp(a, 0, 6),
         "at most": ops.clamp(a, high=-0.5),
@@ -94,8 +94,8 @@ def test_tails_have_a_small_relative_error(graph, piece, tmp_path):
     for i, part in enumerate([points] if piece > len(points) else [points[i::50] for i in (3, 9)]):
         x = graph.given(part.copy())
         results |= {f"{op} {i}": ops.unary(op, x) for op in by_name(prims.UNARY)}
-        results[f"pow {i}"] = ops.power(ops.abs_(x), 0.3)
-        scores = ops.pad_axis(ops.along(ops.neg(ops.abs_(x)), 0, 2), 1, 0, 1)
+        results[f"pow {i}"] = abs(x) ** 0.3
+        scores = ops.pad_axis(ops.along(-abs(x), 0, 2), 1, 0, 1)
         results[f"softmax {i}"] = ops.softmax(scores)
         results[f"log_softmax {i}"] = ops.slice_(ops.softmax(scores, prims.LOG_SOFTMAX), 1, 0, 1)
     graph.check(results, tmp_path, atol=1e-37)
@@ -167,7 +167,7 @@ def test_broadcasting(graph, shape, tmp_path):
                     [(a, b), (a, whole), (whole, a), (draw(*part[1:]), whole)]
                 ):
                     results[f"{kind} {op} {kept} {i}"] = ops.binary(op, *pair)
-            results[f"{kind} where {kept}"] = ops.where(ops.lt(a, 1), b, whole)
+            results[f"{kind} where {kept}"] = ops.where(a < 1, b, whole)
             results[f"{kind} expand {kept}"] = ops.expand(a, shape)
     graph.check(results, tmp_path)
 
@@ -181,19 +181,19 @@ def test_integers_are_exact(graph, shape, tmp_path):
     }
     results |= {f"bool {op}": ops.binary(op, yes, no) for op in (prims.AND, prims.OR, prims.XOR)}
     results |= {op: ops.unary(op, a) for op in (prims.NEG, prims.ABS, prims.SIGN)}
-    results |= {op: ops.binary(op, a, ops.add(a, ops.and_(b, 1))) for op in prims.COMPARISONS}
-    close = ops.add(ops.mul(ops.and_(b, 3), 2**31 + 1), ops.add(ops.and_(a, 3), 2**60))
+    results |= {op: ops.binary(op, a, a + (b & 1)) for op in prims.COMPARISONS}
+    close = (b & 3) * (2**31 + 1) + ((a & 3) + 2**60)
     for op, axes in itertools.product(
         (prims.SUM, prims.PROD, prims.AMAX, prims.AMIN), ([0], [2], [0, 1, 2])
     ):
         results |= {f"{op} {axes} {i}": ops.reduce(op, x, axes) for i, x in enumerate((a, close))}
     results |= {f"argmax {axis}": ops.argmax(close, axis) for axis in range(3)}
-    index = ops.and_(b, 1)
+    index = b & 1
     results |= {
-        "mul": ops.mul(b, 2**40 + 1),
+        "mul": b * (2**40 + 1),
         "trunc_div": ops.trunc_div(a, b),
-        "by negative": ops.trunc_div(a, ops.neg(b)),
-        "by power of two": ops.trunc_div(ops.and_(a, 2**32 - 1), 256),
+        "by negative": ops.trunc_div(a, -b),
+        "by power of two": ops.trunc_div(a & (2**32 - 1), 256),
         "signed by power of two": ops.trunc_div(a, 256),
         "where": ops.where(yes, a, b),
         "cumsum": ops.cumsum(close, 1),
@@ -212,7 +212,7 @@ def test_casts(graph, shape, tmp_path):
     for source in dtypes:
         x = graph.integers(0 if source.kind != "i" else -128, 128, *shape, dtype=source)
         results |= {f"{source} {target}": ops.cast(x, target) for target in dtypes}
-    results["fractions"] = ops.cast(ops.mul(graph.floats(*shape), 5.0), INT)
+    results["fractions"] = ops.cast(graph.floats(*shape) * 5.0, INT)
     graph.check(results, tmp_path)
 
 
@@ -223,7 +223,7 @@ def test_along_axes(graph, shape, tmp_path):
         for axes, op in itertools.product(
             itertools.combinations(range(3), count), prims.REDUCTIONS
         ):
-            operand = ops.add(ops.mul(x, 0.01), 1.0) if op is prims.PROD else x
+            operand = x * 0.01 + 1.0 if op is prims.PROD else x
             results[f"{op} {axes}"] = ops.reduce(op, operand, axes)
     for axis in range(3):
         results[f"argmax {axis}"] = ops.argmax(ops.floor(x), axis)
@@ -241,7 +241,7 @@ def test_moving_data(graph, shape, dtype, tmp_path):
             f"tail {axis}": ops.slice_(x, axis, 1, size - 1),
             f"last {axis}": ops.slice_(x, axis, size - 1, 1),
             f"stride {axis}": ops.slice_(x, axis, 1, dims.floor_div(size, 2), 2),
-            f"view {axis}": ops.add(ops.slice_(ops.add(x, y), axis, 1, size - 1), 1),
+            f"view {axis}": ops.slice_(x + y, axis, 1, size - 1) + 1,
             f"two {axis}": ops.concat([x, y], axis),
             f"many {axis}": ops.concat([x, y, ops.slice_(x, axis, 0, 1)] * 4, axis),
             f"pad {axis}": ops.pad_axis(x, axis, 1, 2, 1),
@@ -251,7 +251,7 @@ def test_moving_data(graph, shape, dtype, tmp_path):
     results |= {
         "reshape": ops.reshape(x, (-1, shape[1])),
         "deep transpose": ops.transpose(deep, (8, 7, 6, 5, 4, 3, 2, 1, 0)),
-        "deep sum": ops.add(deep, ops.slice_(deep, 3, 0, 1)),
+        "deep sum": deep + ops.slice_(deep, 3, 0, 1),
         "full": ops.full(shape, 1, dtype),
         "arange": ops.arange(shape[0]),
         "size": ops.as_value(shape[0] * shape[2] + 1, INT),
@@ -275,7 +275,7 @@ def test_indexing(graph, shape, tmp_path):
         }
     for rows in (7, 3000):
         index, source = graph.integers(0, 7, shape[0] * 9), graph.floats(shape[0] * 9, 100)
-        index = ops.mul(index, rows // 7)
+        index = index * (rows // 7)
         results[f"add_rows {rows}"] = ops.add_rows(graph.floats(rows, 100), index, source)
         results[f"to zeros {rows}"] = ops.add_rows(ops.full((rows, 100), 0.0), index, source)
     graph.check(results, tmp_path)
@@ -309,7 +309,7 @@ def test_matmul(graph, batch, tmp_path):
             name = f"{kind} {m} {k} {n} {flip_a} {flip_b}"
             results[name] = ops.matmul(*pair, flip_a, flip_b)
             for bias in (graph.floats(n), ops.constant(np.arange(n), FLOAT)):
-                biased = ops.add(ops.matmul(*pair, flip_a, flip_b), bias)
+                biased = ops.matmul(*pair, flip_a, flip_b) + bias
                 results[f"{name} {bias.op}"] = ops.clamp(biased, 0, 6)
     graph.check(results, tmp_path, atol=1e-4)
 
@@ -325,9 +325,9 @@ def test_a_deep_product(graph, flip_a, tmp_path):
 def test_scalings_and_transposes_around_products(graph, tmp_path):
     """ONNX Runtime folds these into a product, and has lost track of what still reads them."""
     steps = [
-        lambda a, b: ops.mul(a, 0.5),
-        lambda a, b: ops.mul(0.75, a),
-        lambda a, b: ops.div(a, 3.0),
+        lambda a, b: a * 0.5,
+        lambda a, b: 0.75 * a,
+        lambda a, b: a / 3.0,
         lambda a, b: ops.transpose(a, (0, 2, 1)),
         lambda a, b: ops.transpose(a, (1, 0, 2)),
         lambda a, b: ops.matmul(a, b),
@@ -341,7 +341,7 @@ def test_scalings_and_transposes_around_products(graph, tmp_path):
             a, b = (pool[graph.random.integers(len(pool))] for _ in "ab")
             pool.append(steps[graph.random.integers(len(steps))](a, b))
             unread = {y: None for y in (*unread, pool[-1]) if y not in pool[-1].inputs}
-        results |= {f"{trial} {i}": ops.neg(y) for i, y in enumerate(unread)}
+        results |= {f"{trial} {i}": -y for i, y in enumerate(unread)}
     results = dict(zip(results, simplify(Graph.of(results.values())).results, strict=True))
     graph.check(results, tmp_path, rtol=1e-3, atol=1e-3)
 
@@ -399,11 +399,11 @@ def test_tensors_that_share_memory_do_not_overwrite_each_other(graph, seed, tmp_
     random = np.random.default_rng(seed)
     pool = [graph.floats(8, 16), graph.floats(8, 16)]
     steps = [
-        ops.add,
+        lambda a, b: a + b,
         lambda a, b: ops.tanh(a),
-        lambda a, b: ops.mul(a, ops.slice_(b, 0, 0, 1)),
-        lambda a, b: ops.sub(ops.slice_(a, 0, 2, 1), a),
-        lambda a, b: ops.concat([ops.slice_(a, 0, 4, 4), ops.neg(ops.slice_(b, 0, 0, 4))], 0),
+        lambda a, b: a * ops.slice_(b, 0, 0, 1),
+        lambda a, b: ops.slice_(a, 0, 2, 1) - a,
+        lambda a, b: ops.concat([ops.slice_(a, 0, 4, 4), -ops.slice_(b, 0, 0, 4)], 0),
         lambda a, b: ops.slice_(ops.concat([a, b, a], 0), 0, 4, 8),
         lambda a, b: ops.reshape(ops.transpose(a, (1, 0)), (8, 16)),
     ]

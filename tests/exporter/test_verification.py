@@ -86,12 +86,12 @@ def lose_an_update(traced):
 
 
 def misstate_an_update(traced):
-    traced.updates["norm.running_mean"] = ops.mul(traced.updates["norm.running_mean"], 1.01)
+    traced.updates["norm.running_mean"] = traced.updates["norm.running_mean"] * 1.01
 
 
 def misstate_an_output(traced):
     name, value = traced.outputs[1]
-    traced.outputs[1] = name, ops.neg(value)
+    traced.outputs[1] = name, -value
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,8 @@ def random_step(rng, x, pool):
         lambda: ops.concat([x, twin, x], axis),
         lambda: ops.concat([ops.with_rank(y, x.rank + 1) for y in (x, twin, x)], 0),
         lambda: ops.reshape(ops.slice_(x, 0, x.shape[0] - 1, 1), x.shape[1:] or (1,)),
-        lambda: ops.add(x, twin),
-        lambda: ops.mul(x, ops.reduce(prims.MEAN, twin, [axis])),
+        lambda: x + twin,
+        lambda: x * ops.reduce(prims.MEAN, twin, [axis]),
         lambda: ops.reduce(prims.AMAX, x, [axis]),
     ]
     return steps[rng.integers(len(steps))]()
@@ -64,13 +64,13 @@ def test_random_chains_of_moves_keep_their_values(rewrite):
 
 def test_equal_values_are_merged_and_transposes_join_products():
     x = given("x", 3, 4)
-    products = [ops.matmul(ops.transpose(ops.exp(x), (1, 0)), ops.mul(ops.exp(x), 1)) for _ in "ab"]
+    products = [ops.matmul(ops.transpose(ops.exp(x), (1, 0)), ops.exp(x) * 1) for _ in "ab"]
     assert kinds(rewritten(simplify, *products)) == {"input": 1, "exp": 1, "matmul": 1}
 
 
 def test_transposes_around_element_wise_work_cancel():
     image = ops.move_axis(given("x", 2, 5, 5, 3), -1, 1)
-    shifted = ops.tanh(ops.sub(image, ops.reduce(prims.MEAN, image, (0, 2, 3))))
+    shifted = ops.tanh(image - ops.reduce(prims.MEAN, image, (0, 2, 3)))
     assert not kinds(rewritten(sink_transposes, ops.move_axis(shifted, 1, -1)))["transpose"]
 
 
@@ -101,16 +101,14 @@ def test_no_long_sum_is_left():
 
 
 def test_small_factors_are_multiplied_first():
-    (product,) = rewritten(
-        group_small_factors, ops.mul(ops.mul(given("x", 9, 9), 2.0), given("y", 9, 1))
-    ).results
+    (product,) = rewritten(group_small_factors, given("x", 9, 9) * 2.0 * given("y", 9, 1)).results
     assert [x.shape for x in product.inputs] == [(9, 9), (9, 1)]
 
 
 def test_a_weight_is_folded_only_if_nothing_else_reads_it():
     weight = ops.constant(np.random.default_rng(0).random((99, 99)), FLOAT, name="w")
     assert kinds(rewritten(fold_constants, ops.exp(weight))) == {"constant": 1}
-    assert kinds(rewritten(fold_constants, ops.exp(weight), ops.neg(weight)))["constant"] == 1
+    assert kinds(rewritten(fold_constants, ops.exp(weight), -weight))["constant"] == 1
 
 
 @pytest.mark.parametrize("coarse", [False, True])

@@ -85,7 +85,7 @@ def strided_view(root: Cell, shape: dims.Shape, strides: dims.Shape, offset: dim
     def view(x: Value) -> Value:
         places = ops.full((1,) * len(shape), offset, INT)
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
-            places = ops.add(places, ops.along(ops.mul(ops.arange(size), stride), axis, len(shape)))
+            places = places + ops.along(ops.arange(size) * stride, axis, len(shape))
         return ops.take(ops.reshape(ops.transpose(x, order), (-1,)), places, 0)
 
     return view

@@ -79,8 +79,8 @@ def _for_kernels(value: Value) -> Value | None:
             floor = Value(own.FLOOR_DIVIDE, [a, b])
             if _is_unsigned(a) and _is_unsigned(b):
                 return floor
-            inexact = ops.not_(ops.eq(ops.mul(floor, b), a))
-            return ops.add(floor, ops.and_(ops.lt(floor, 0), inexact))
+            inexact = ~ops.eq(floor * b, a)
+            return floor + ((floor < 0) & inexact)
         case prims.SUM, [x] if x.dtype == INT and len(value["axes"]) == 1:
             # Over a single axis, the kernel adds integers up as floats.
             wider = ops.reshape(x, (*x.shape, 1))

@@ -31,21 +31,21 @@ def as_bool(value: Value) -> Value:
     a, b = value.inputs
     if value.op is not prims.LT and not any(map(_is_finite_number, (a, b))):
         # The difference of equal infinities would be NaN.
-        a, b = (ops.clamp(ops.mul(x, 0.5), -_LARGEST, _LARGEST) for x in (a, b))
+        a, b = (ops.clamp(x * 0.5, -_LARGEST, _LARGEST) for x in (a, b))
     mask = raw(own.RAW_MAXIMUM, _compare(value.op, a, b), ops.constant(0, FLOAT))
     return Value(own.MASK_TO_BOOL, [mask])
 
 
 def _compare(op: Primitive, a: Value, b: Value) -> Value:
     if op is prims.LE:
-        return ops.sub(1.0, _compare(prims.LT, b, a))
+        return 1.0 - _compare(prims.LT, b, a)
     if op is prims.EQ:
-        return ops.sub(1.0, _is_positive(ops.abs_(_minus(a, b))))
+        return 1.0 - _is_positive(abs(_minus(a, b)))
     return _is_positive(_minus(b, a))
 
 
 def _minus(a: Value, b: Value) -> Value:
-    return a if b.rank == 0 and b.scalar == 0 else ops.sub(a, b)
+    return a if b.rank == 0 and b.scalar == 0 else a - b
 
 
 def _is_positive(x: Value) -> Value:
@@ -121,7 +121,7 @@ def _is_true(condition: Value) -> Value:
 
 def _is_not_zero(x: Value) -> Value:
     """Without its sign, any other float's bits are a positive integer, NaN's too."""
-    return raw(own.MINIMUM_BITS, ops.abs_(x), ops.constant(1, own.INT32))
+    return raw(own.MINIMUM_BITS, abs(x), ops.constant(1, own.INT32))
 
 
 def nan_or_zero(x: Value) -> Value:

@@ -34,7 +34,7 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     inner = a.shape[-2 if flip_a else -1]
     depth = sizes.bound(inner)
     if inner == 1:
-        return ops.mul(_swap(a) if flip_a else a, _swap(b) if flip_b else b)
+        return (_swap(a) if flip_a else a) * (_swap(b) if flip_b else b)
     if value.rank == 2 and not flip_b and (piece := _piece(inner, rows)):
         left = ops.reshape(a, (-1, piece, a.shape[1]) if flip_a else (a.shape[0], -1, piece))
         left = ops.transpose(left, (0, 2, 1) if flip_a else (1, 0, 2))

@@ -47,7 +47,7 @@ def _over_middle(x: Value, is_mean: bool, sizes: Sizes) -> Value:
         if after != 1 and not exact:
             image = ops.reshape(x, (before, count, 1, after))
             mean = Value(own.MIDDLE_MEAN, [image])
-            return mean if is_mean else ops.mul(mean, count)
+            return mean if is_mean else mean * count
         if after == 1 and dims.is_static(count):
             if count <= _LONGEST_ROW and sizes.bound(before) >= 8:
                 weights = ops.constant(np.full((1, count), 1 / count if is_mean else 1), FLOAT)
@@ -57,7 +57,7 @@ def _over_middle(x: Value, is_mean: bool, sizes: Sizes) -> Value:
                 folded = _over_middle(ops.reshape(x, (before, -1, width)), is_mean, sizes)
                 return _over_middle(ops.reshape(folded, (before, width, 1)), is_mean, sizes)
     summed = ops.reduce(prims.SUM, x, [1])
-    return ops.div(summed, count) if is_mean else summed
+    return summed / count if is_mean else summed
 
 
 def _is_cast(x: Value) -> bool:
@@ -91,4 +91,4 @@ class LogSoftmax:
 
     def of(self, entries: Value) -> Value:
         """Its values at `entries`, which are some or all of each row of x."""
-        return ops.add(ops.sub(entries, self._top), self._log_top)
+        return entries - self._top + self._log_top

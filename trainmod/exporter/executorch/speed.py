@@ -62,16 +62,16 @@ class _Rewriter:
                 return self._logs[x].probabilities
             case prims.EXP, [x]:
                 # XNNPACK's gives zero for NaN.
-                return ops.add(Value(own.RAW_EXP, [x]), masks.nan_or_zero(x))
+                return Value(own.RAW_EXP, [x]) + masks.nan_or_zero(x)
             case prims.ERF, [x] if old not in self._visible:
                 return _erf(x)
             case prims.GELU, [x] if value["approximate"]:
                 scale = 2 * math.sqrt(2 / math.pi)
-                inner = ops.add(ops.mul(ops.mul(x, x), scale * 0.044715), scale)
-                return ops.mul(x, ops.sigmoid(ops.mul(x, inner)))
+                inner = x * x * (scale * 0.044715) + scale
+                return x * ops.sigmoid(x * inner)
             case prims.SLICE, [x] if value["step"] > 1:
-                steps = ops.mul(ops.arange(value.shape[value["axis"]]), value["step"])
-                return ops.take(x, ops.add(steps, value["start"]), value["axis"])
+                steps = ops.arange(value.shape[value["axis"]]) * value["step"]
+                return ops.take(x, steps + value["start"], value["axis"])
         return None
 
 
@@ -94,11 +94,10 @@ def _extreme(op: Primitive, a: Value, b: Value) -> Value:
             held = ops.clamp(x, low=limit) if op is prims.MAXIMUM else ops.clamp(x, high=limit)
             return ops.expand(held, ops.broadcast_shapes(a.shape, b.shape))
     # XNNPACK keeps a NaN in its second operand, unless broadcasting makes it swap the two.
-    result = ops.add(
-        Value(own.RAW_MAXIMUM if op is prims.MAXIMUM else own.RAW_MINIMUM, [a, b]),
-        masks.nan_or_zero(a),
-    )
-    return result if a.shape == b.shape else ops.add(result, masks.nan_or_zero(b))
+    result = Value(
+        own.RAW_MAXIMUM if op is prims.MAXIMUM else own.RAW_MINIMUM, [a, b]
+    ) + masks.nan_or_zero(a)
+    return result if a.shape == b.shape else result + masks.nan_or_zero(b)
 
 
 def _expand(x: Value, shape: dims.Shape) -> Value:
@@ -106,11 +105,11 @@ def _expand(x: Value, shape: dims.Shape) -> Value:
         return Value(own.FILL, shape=shape, dtype=FLOAT, value=x.scalar)
     grown = tuple(1 if size == old else size for size, old in zip(shape, x.shape, strict=True))
     if dims.is_static(*grown) and math.prod(grown) <= 4096:
-        return ops.mul(x, ops.constant(np.ones(grown, FLOAT)))
-    return ops.mul(x, Value(own.FILL, shape=grown, dtype=FLOAT, value=1.0))
+        return x * ops.constant(np.ones(grown, FLOAT))
+    return x * Value(own.FILL, shape=grown, dtype=FLOAT, value=1.0)
 
 
 def _erf(z: Value) -> Value:
     """From gelu(x) = x (1 + erf(x / sqrt 2)) / 2. The error is absolute, about 1e-7."""
-    x = ops.clamp(ops.add(ops.mul(z, math.sqrt(2)), 1.2345e-30), -10, 10)
-    return ops.sub(ops.mul(ops.div(ops.gelu(x, False), x), 2.0), 1.0)
+    x = ops.clamp(z * math.sqrt(2) + 1.2345e-30, -10, 10)
+    return ops.gelu(x, False) / x * 2.0 - 1.0

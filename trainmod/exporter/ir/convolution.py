@@ -53,7 +53,7 @@ def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     if _has_few_channels(weight.shape, groups):
         rows = ops.matmul(unfold_planes(x, windows), _kernels(weight, 1), True, True)
     elif _is_depthwise(weight.shape, groups):
-        rows = ops.reduce(prims.SUM, ops.mul(patches, _depthwise_kernels(weight)), [2])
+        rows = ops.reduce(prims.SUM, patches * _depthwise_kernels(weight), [2])
     else:
         columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
         rows = _from_groups(
@@ -66,9 +66,7 @@ def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int
     rows = with_spare_window(to_rows(gradient), windows)
     batch, count, channels = rows.shape[0], rows.shape[1], weight.shape[1] * groups
     if _is_depthwise(weight.shape, groups):
-        patches = ops.mul(
-            ops.reshape(rows, (batch, count, 1, channels)), _depthwise_kernels(weight)
-        )
+        patches = ops.reshape(rows, (batch, count, 1, channels)) * _depthwise_kernels(weight)
     else:
         product = ops.matmul(_by_group(rows, batch * count, 1, groups), _kernels(weight, groups))
         patches = _from_groups(product, windows.taps, groups)
@@ -85,7 +83,7 @@ def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) ->
         total = ops.transpose(ops.reshape(total, (windows.taps, shape[1], shape[0])), (2, 1, 0))
         return ops.reshape(total, shape)
     if _is_depthwise(shape, groups):
-        products = ops.mul(patches, ops.reshape(rows, (*rows.shape[:2], 1, groups)))
+        products = patches * ops.reshape(rows, (*rows.shape[:2], 1, groups))
         total = ops.reshape(ops.reduce(prims.SUM, products, [0, 1]), (windows.taps, groups))
         return ops.reshape(ops.transpose(total, (1, 0)), shape)
     columns = _by_group(patches, count, windows.taps, groups)

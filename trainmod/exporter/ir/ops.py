@@ -23,20 +23,6 @@ from trainmod.exporter.ir.value import constant as constant
 from trainmod.exporter.ir.value import unary as unary
 from trainmod.exporter.ir.value import widen as widen
 
-add = functools.partial(binary, prims.ADD)
-sub = functools.partial(binary, prims.SUB)
-mul = functools.partial(binary, prims.MUL)
-div = functools.partial(binary, prims.DIV)
-power = functools.partial(binary, prims.POW)
-lt = functools.partial(binary, prims.LT)
-le = functools.partial(binary, prims.LE)
-and_ = functools.partial(binary, prims.AND)
-or_ = functools.partial(binary, prims.OR)
-xor = functools.partial(binary, prims.XOR)
-neg = functools.partial(unary, prims.NEG)
-abs_ = functools.partial(unary, prims.ABS)
-not_ = functools.partial(unary, prims.NOT)
-
 maximum = functools.partial(binary, prims.MAXIMUM)
 minimum = functools.partial(binary, prims.MINIMUM)
 trunc_div = functools.partial(binary, prims.TRUNC_DIV)

@@ -35,7 +35,7 @@ def _shares(taps: list[Value], gradient: Value) -> list[Value]:
     if not half:
         return [gradient]
     first, second = _winner(taps[:half]), _winner(taps[half:])
-    second_wins = ops.or_(ops.lt(first, second), ops.unary(prims.ISNAN, second))
+    second_wins = (first < second) | ops.unary(prims.ISNAN, second)
     later, earlier = ops.where(second_wins, gradient, 0.0), ops.where(second_wins, 0.0, gradient)
     return _shares(taps[:half], earlier) + _shares(taps[half:], later)
 
@@ -54,9 +54,9 @@ def _winning_tap(x: Value, windows: Windows) -> Value:
 
 def positions(x: Value, windows: Windows) -> Value:
     """The pixel that each maximum came from."""
-    first_taps = ops.along(ops.mul(ops.arange(windows.count), windows.taps), 1, 4)
+    first_taps = ops.along(ops.arange(windows.count) * windows.taps, 1, 4)
     table = ops.reshape(windows.sources()[0], (-1,))
-    rows = ops.take(table, ops.add(_winning_tap(x, windows), first_taps), 0)
+    rows = ops.take(table, _winning_tap(x, windows) + first_taps, 0)
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 

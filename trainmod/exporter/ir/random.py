@@ -20,9 +20,9 @@ def state() -> Value:
 
 
 def advanced_state() -> Value:
-    counted = ops.add(state(), ops.constant([0, 0, 1, 0], FLOAT))
-    carry = ops.floor(ops.mul(ops.slice_(counted, 0, 2, 1), 1 / _WORD))
-    return ops.add(counted, ops.mul(carry, ops.constant([0, 0, -_WORD, 1], FLOAT)))
+    counted = state() + ops.constant([0, 0, 1, 0], FLOAT)
+    carry = ops.floor(ops.slice_(counted, 0, 2, 1) * (1 / _WORD))
+    return counted + carry * ops.constant([0, 0, -_WORD, 1], FLOAT)
 
 
 def uniform(key: int, shape: dims.Shape, coarse: bool) -> Value:
@@ -33,32 +33,32 @@ def uniform(key: int, shape: dims.Shape, coarse: bool) -> Value:
 def expand(draw: Value) -> Value:
     count = dims.numel(draw.shape)
     if not draw["coarse"]:
-        return ops.reshape(ops.mul(_words(draw, count), 1 / _WORD), draw.shape)
+        return ops.reshape(_words(draw, count) * (1 / _WORD), draw.shape)
     # Integer kernels are slow on every runtime. So only rows and columns are hashed, to a short
     # vector each, and an entry is their inner product modulo _LEVELS: a universal hash.
     rows = dims.ceil_div(count, _COLUMNS)
-    fractions = ops.mul(_words(draw, (_COLUMNS + rows) * (_TERMS + 1)), 1 / _WORD)
+    fractions = _words(draw, (_COLUMNS + rows) * (_TERMS + 1)) * (1 / _WORD)
     fractions = ops.reshape(fractions, (_COLUMNS + rows, _TERMS + 1))
-    vectors = ops.floor(ops.mul(ops.slice_(fractions, 1, 0, _TERMS), _LEVELS))
-    columns = ops.mul(ops.slice_(vectors, 0, 0, _COLUMNS), 1 / _LEVELS)
+    vectors = ops.floor(ops.slice_(fractions, 1, 0, _TERMS) * _LEVELS)
+    columns = ops.slice_(vectors, 0, 0, _COLUMNS) * (1 / _LEVELS)
     product = ops.matmul(ops.slice_(vectors, 0, _COLUMNS, rows), columns, transpose_b=True)
     # An offset within one level makes a flip's probability exact, not a multiple of 1 / _LEVELS.
     offset = ops.slice_(ops.slice_(fractions, 1, _TERMS, 1), 0, _COLUMNS, rows)
-    offset = ops.mul(ops.floor(ops.mul(offset, _WORD // _LEVELS)), 1 / _WORD)
-    flat = ops.reshape(ops.add(ops.sub(product, ops.floor(product)), offset), (-1,))
+    offset = ops.floor(offset * (_WORD // _LEVELS)) * (1 / _WORD)
+    flat = ops.reshape(product - ops.floor(product) + offset, (-1,))
     return ops.reshape(ops.slice_(flat, 0, 0, count), draw.shape)
 
 
 def _words(draw: Value, count: dims.Dim) -> Value:
     """`count` hashes of 24 bits, as floats."""
-    words = _mix(ops.add(ops.cast(draw.inputs[0], INT), ops.constant(np.arange(4) * _WORD, INT)))
-    step = _mix(ops.and_(ops.reduce(prims.SUM, words, [0]), 0xFFFFFFFF))
-    places = ops.and_(ops.add(ops.mul(ops.arange(count), 0x61C88647), draw["key"]), 0xFFFFFFFF)
-    return ops.cast(ops.trunc_div(_mix(ops.xor(places, step)), 256), FLOAT)
+    words = _mix(ops.cast(draw.inputs[0], INT) + ops.constant(np.arange(4) * _WORD, INT))
+    step = _mix(ops.reduce(prims.SUM, words, [0]) & 0xFFFFFFFF)
+    places = (ops.arange(count) * 0x61C88647 + draw["key"]) & 0xFFFFFFFF
+    return ops.cast(ops.trunc_div(_mix(places ^ step), 256), FLOAT)
 
 
 def _mix(x: Value) -> Value:
     """A bijection of 32-bit words. The multipliers are below 2**31, so int64 never overflows."""
     for multiplier in (0x21F0AAAD, 0x735A2D97):
-        x = ops.and_(ops.mul(ops.xor(x, ops.trunc_div(x, 1 << 16)), multiplier), 0xFFFFFFFF)
-    return ops.xor(x, ops.trunc_div(x, 1 << 15))
+        x = ((x ^ ops.trunc_div(x, 1 << 16)) * multiplier) & 0xFFFFFFFF
+    return x ^ ops.trunc_div(x, 1 << 15)

@@ -65,10 +65,10 @@ class Windows:
         pixel, inside = ops.constant(0, INT), ops.constant(True)
         for axis, size in enumerate(self.image):
             place, tap = self._grid(axis, self.places[axis], self.kernel[axis])
-            at = ops.add(ops.mul(place, self.stride[axis]), ops.mul(tap, self.dilation[axis]))
-            at = ops.sub(at, self.padding[axis])
-            inside = ops.and_(inside, ops.and_(ops.le(0, at), ops.lt(at, size)))
-            pixel = ops.add(ops.mul(pixel, size), at)
+            at = place * self.stride[axis] + tap * self.dilation[axis]
+            at = at - self.padding[axis]
+            inside = inside & ((at >= 0) & (at < size))
+            pixel = pixel * size + at
         padded = any(self.padding) or any(not dims.is_static(n) or n > 0 for n in self.overhang())
         pixel = ops.where(inside, pixel, dims.numel(self.image)) if padded else pixel
         return ops.reshape(pixel, (self.count, self.taps)), padded
@@ -85,22 +85,20 @@ class Windows:
             common = math.gcd(stride, dilation)
             period = stride // common
             pixel, turn = self._grid(axis, size, -(-kernel // period))
-            at = ops.add(pixel, self.padding[axis])
-            first = _modulo(
-                ops.mul(ops.trunc_div(at, common), pow(dilation // common, -1, period)), period
-            )
-            this_tap = ops.add(first, ops.mul(turn, period))
-            start = ops.sub(at, ops.mul(this_tap, dilation))
+            at = pixel + self.padding[axis]
+            first = _modulo(ops.trunc_div(at, common) * pow(dilation // common, -1, period), period)
+            this_tap = first + turn * period
+            start = at - this_tap * dilation
             place = ops.trunc_div(start, stride)
             for condition in (
-                ops.lt(this_tap, kernel),
-                ops.le(0, start),
-                ops.eq(ops.mul(place, stride), start),
-                ops.lt(place, self.places[axis]),
+                this_tap < kernel,
+                start >= 0,
+                ops.eq(place * stride, start),
+                place < self.places[axis],
             ):
-                used = ops.and_(used, condition)
-            window = ops.add(ops.mul(window, self.places[axis]), place)
-            tap = ops.add(ops.mul(tap, kernel), this_tap)
+                used = used & condition
+            window = window * self.places[axis] + place
+            tap = tap * kernel + this_tap
         tiles = self.kernel == self.stride and max(self.dilation) == 1
         gaps = not tiles or any(not dims.is_static(n) or n < 0 for n in self.overhang())
         shape = (dims.numel(self.image), dims.numel(used.shape[len(self.image) :]))
@@ -111,7 +109,7 @@ class Windows:
 
 
 def _modulo(x: Value, n: int) -> Value:
-    return ops.sub(x, ops.mul(ops.trunc_div(x, n), n))
+    return x - ops.trunc_div(x, n) * n
 
 
 def to_rows(x: Value) -> Value:
@@ -174,8 +172,8 @@ def fold(patches: Value, windows: Windows, *, taps_first: bool = False) -> Value
     if gaps:
         window, tap = ops.where(used, window, windows.count), ops.where(used, tap, 0)
     if taps_first:
-        index = ops.add(ops.mul(tap, patches.shape[2]), window)
+        index = tap * patches.shape[2] + window
     else:
-        index = ops.add(ops.mul(window, windows.taps), tap)
+        index = window * windows.taps + tap
     total = ops.reduce(prims.SUM, ops.take(flat, ops.transpose(index, (1, 0)), 1), [1])
     return ops.reshape(total, (batch, index.shape[0], channels))

@@ -59,7 +59,7 @@ def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence
         for axis, size in enumerate(value.shape):
             result = ops.slice_(result, axis, 0, size)
         if value.op is prims.MEAN:
-            return ops.div(result, dims.numel(value.inputs[0].shape[i] for i in value["axes"]))
+            return result / dims.numel(value.inputs[0].shape[i] for i in value["axes"])
         return result
 
     return graph.replace(rule)

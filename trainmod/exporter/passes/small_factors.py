@@ -25,9 +25,9 @@ def group_small_factors(graph: Graph) -> Graph:
                 continue
             large, small = sorted(inner.inputs, key=_entries, reverse=True)
             if any(1e-6 < abs(x.scalar or 0) < 1e6 for x in (small, factor)):
-                both = ops.mul(small, factor)
+                both = small * factor
                 if _entries(both) < _entries(large):
-                    return ops.mul(large, both)
+                    return large * both
         return None
 
     return graph.rewrite(rule)

@@ -18,33 +18,33 @@ def relu(out: Result, x: Value) -> Value:
 
 @rule("threshold_backward")
 def threshold_backward(out: Result, gradient: Value, x: Value, threshold: float) -> Value:
-    return ops.where(ops.le(x, float(threshold)), 0.0, gradient)
+    return ops.where(x <= float(threshold), 0.0, gradient)
 
 
 @rule("hardtanh_backward")
 def hardtanh_backward(out: Result, gradient: Value, x: Value, low: float, high: float) -> Value:
-    return ops.where(ops.or_(ops.le(x, float(low)), ops.le(float(high), x)), 0.0, gradient)
+    return ops.where((x <= float(low)) | (float(high) <= x), 0.0, gradient)
 
 
 @rule("sigmoid_backward")
 def sigmoid_backward(out: Result, gradient: Value, y: Value) -> Value:
-    return ops.mul(gradient, ops.mul(y, ops.sub(1.0, y)))
+    return gradient * (y * (1.0 - y))
 
 
 @rule("tanh_backward")
 def tanh_backward(out: Result, gradient: Value, y: Value) -> Value:
-    return ops.mul(gradient, ops.sub(1.0, ops.mul(y, y)))
+    return gradient * (1.0 - y * y)
 
 
 @rule("silu")
 def silu(out: Result, x: Value) -> Value:
-    return ops.mul(x, ops.sigmoid(x))
+    return x * ops.sigmoid(x)
 
 
 @rule("silu_backward")
 def silu_backward(out: Result, gradient: Value, x: Value) -> Value:
     s = ops.sigmoid(x)
-    return ops.mul(gradient, ops.add(s, ops.mul(ops.mul(x, s), ops.sub(1.0, s))))
+    return gradient * (s + x * s * (1.0 - s))
 
 
 @rule("gelu")
@@ -55,13 +55,13 @@ def gelu(out: Result, x: Value, approximate: str) -> Value:
 @rule("gelu_backward")
 def gelu_backward(out: Result, gradient: Value, x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        beta, kappa, square = math.sqrt(2 / math.pi), 0.044715, ops.mul(x, x)
-        s = ops.sigmoid(ops.mul(x, ops.add(ops.mul(square, 2 * beta * kappa), 2 * beta)))
-        inner = ops.mul(x, ops.add(ops.mul(square, 6 * beta * kappa), 2 * beta))
-        return ops.mul(gradient, ops.add(s, ops.mul(inner, ops.mul(s, ops.sub(1.0, s)))))
-    z = ops.mul(x, math.sqrt(0.5))
-    density = ops.exp(ops.sub(-math.log(math.pi) / 2, ops.mul(z, z)))
-    return ops.mul(gradient, ops.add(ops.mul(z, density), ops.normal_cdf(x)))
+        beta, kappa, square = math.sqrt(2 / math.pi), 0.044715, x * x
+        s = ops.sigmoid(x * (square * (2 * beta * kappa) + 2 * beta))
+        inner = x * (square * (6 * beta * kappa) + 2 * beta)
+        return gradient * (s + inner * (s * (1.0 - s)))
+    z = x * math.sqrt(0.5)
+    density = ops.exp(-math.log(math.pi) / 2 - z * z)
+    return gradient * (z * density + ops.normal_cdf(x))
 
 
 def _along(op: Primitive, x: Value, axis: int) -> Value:
@@ -86,8 +86,8 @@ def log_softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
 
 @rule("_softmax_backward_data")
 def softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: object) -> Value:
-    product = ops.mul(gradient, y)
-    return ops.sub(product, ops.mul(y, _sum(product, axis)))
+    product = gradient * y
+    return product - y * _sum(product, axis)
 
 
 @rule("_log_softmax_backward_data")
@@ -98,6 +98,6 @@ def log_softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: 
     if is_sparse and gradient.inputs[0].scalar == 0:
         # As after a cross-entropy: the one-hot gradient over a whole vocabulary is never built.
         index, source = gradient.inputs[1:]
-        dense = ops.mul(ops.exp(y), ops.neg(_sum(source, axis)))
+        dense = ops.exp(y) * -_sum(source, axis)
         return ops.scatter(dense, index, source, axis, add=True)
-    return ops.sub(gradient, ops.mul(ops.exp(y), _sum(gradient, axis)))
+    return gradient - ops.exp(y) * _sum(gradient, axis)

@@ -62,7 +62,7 @@ def _padding(kind: str, reflects: bool) -> None:
                 )
                 margins = (int(reflects), size - border.shape[axis] - int(reflects))
                 margins = margins if start == 0 else margins[::-1]
-                gradient = ops.add(gradient, ops.pad_axis(border, axis, *margins))
+                gradient = gradient + ops.pad_axis(border, axis, *margins)
         return gradient
 
 
@@ -102,8 +102,8 @@ def sliding_view(out: Result, x: Value, axis: int, size: Dim, step: Dim) -> Valu
     if x.rank == 0:
         return ops.expand(x, out.shape)
     axis %= x.rank
-    starts = ops.along(ops.mul(ops.arange(out.shape[axis]), step), 0, 2)
-    return ops.move_axis(ops.take(x, ops.add(starts, ops.arange(size)), axis), axis + 1, -1)
+    starts = ops.along(ops.arange(out.shape[axis]) * step, 0, 2)
+    return ops.move_axis(ops.take(x, starts + ops.arange(size), axis), axis + 1, -1)
 
 
 @rule("unfold_backward")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,22 +54,22 @@ def _pair(x: Any) -> Pair:
     return Pair(real, ops.full(real.shape, 0.0))
 
 
-def _times(a: Any, b: Any, multiply: Callable[[Any, Any], Value] = ops.mul) -> Pair:
+def _times(a: Any, b: Any, multiply: Callable[[Any, Any], Value] = operator.mul) -> Pair:
     if not isinstance(b, Pair | complex):
         return Pair(multiply(_pair(a).real, b), multiply(_pair(a).imaginary, b))
     if not isinstance(a, Pair | complex):
         return Pair(multiply(a, _pair(b).real), multiply(a, _pair(b).imaginary))
     a, b = _pair(a), _pair(b)
     return Pair(
-        ops.sub(multiply(a.real, b.real), multiply(a.imaginary, b.imaginary)),
-        ops.add(multiply(a.real, b.imaginary), multiply(a.imaginary, b.real)),
+        multiply(a.real, b.real) - multiply(a.imaginary, b.imaginary),
+        multiply(a.real, b.imaginary) + multiply(a.imaginary, b.real),
     )
 
 
 def _conjugate(z: Pair) -> Pair:
     if z.real.dtype != FLOAT:  # the tracer is asking where a view's entries lie
         raise NotImplementedError("writing to a conjugated view is not supported")
-    return Pair(z.real, ops.neg(z.imaginary))
+    return Pair(z.real, -z.imaginary)
 
 
 def _abs(z: Pair) -> Value:
@@ -77,7 +78,7 @@ def _abs(z: Pair) -> Value:
 
 def _divide(a: Any, b: Any, *_: object) -> Pair:
     if not isinstance(b, Pair | complex):
-        return _times(a, b, ops.div)
+        return _times(a, b, operator.truediv)
     size = _abs(_pair(b))
     return _divide(_times(a, _divide(_conjugate(_pair(b)), size)), size)
 
@@ -95,7 +96,7 @@ def _power(z: Any, n: Any) -> Any:
 
 def _equal(a: Any, b: Any) -> Value:
     a, b = _pair(a), _pair(b)
-    return ops.and_(ops.eq(a.real, b.real), ops.eq(a.imaginary, b.imaginary))
+    return ops.eq(a.real, b.real) & ops.eq(a.imaginary, b.imaginary)
 
 
 def _sum(op: Primitive, a: Any, b: Any, alpha: Any = 1) -> Pair:
@@ -107,13 +108,13 @@ def _waves(inputs: Dim, outputs: Dim, points: Dim, scaling: int, is_forward: boo
     """[inputs, outputs] of the matrix of a transform over so many points."""
     if dims.example_of(points) > _LONGEST_TRANSFORM:
         raise NotImplementedError(f"it transforms more than {_LONGEST_TRANSFORM} points at once")
-    turns = ops.mul(ops.along(ops.arange(inputs), 0, 2), ops.arange(outputs))
-    turns = ops.sub(turns, ops.mul(ops.trunc_div(turns, points), points))
+    turns = ops.along(ops.arange(inputs), 0, 2) * ops.arange(outputs)
+    turns = turns - ops.trunc_div(turns, points) * points
     count = ops.as_value(points, FLOAT)
-    angle = ops.mul(ops.div(turns, count), -2 * math.pi if is_forward else 2 * math.pi)
-    waves = _polar(ops.div(1.0, (1.0, ops.sqrt(count), count)[scaling]), angle)
+    angle = turns / count * (-2 * math.pi if is_forward else 2 * math.pi)
+    waves = _polar(1.0 / (ops.as_value(1.0, FLOAT), ops.sqrt(count), count)[scaling], angle)
     # Exactly zero at a half turn, or the phase of a real bin would be pi or minus pi by chance.
-    return Pair(waves.real, ops.where(ops.eq(ops.mul(turns, 2), points), 0.0, waves.imaginary))
+    return Pair(waves.real, ops.where(ops.eq(turns * 2, points), 0.0, waves.imaginary))
 
 
 def _along(axis: int, x: Value, matrix: Value) -> Value:
@@ -132,8 +133,8 @@ def _to_real(out: Result, z: Pair, axes: Sequence[int], scaling: int, points: Di
     z, axis = _transform(out, z, axes[:-1], scaling, False), axes[-1]
     bins = ops.along(ops.arange(z.real.shape[axis]), 0, 2)
     # A bin stands for its mirror image too, unless it is its own.
-    counts = ops.add(ops.lt(ops.mul(bins, 2), points), ops.le(ops.mul(bins, 2), points))
-    counts = ops.cast(ops.sub(counts, ops.eq(bins, 0)), FLOAT)
+    counts = (bins * 2 < points) + (bins * 2 <= points)
+    counts = ops.cast(counts - ops.eq(bins, 0), FLOAT)
     waves = _times(_waves(bins.shape[0], points, points, scaling, False), counts)
     return _times(z, waves, functools.partial(_along, axis)).real
 
@@ -153,7 +154,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": lambda z: _polar(ops.exp(z.real), z.imaginary),
     "log": lambda z: Pair(ops.log(_abs(z)), atan2(z.imaginary, z.real)),
     "eq": _equal,
-    "ne": lambda a, b: ops.not_(_equal(a, b)),
+    "ne": lambda a, b: ~_equal(a, b),
 }
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: lambda out, *args, f=f: f(*args) for name, f in _FUNCTIONS.items()},
@@ -227,7 +228,7 @@ def rule_for(operator: str, arguments: Sequence[Any], results: Any) -> Callable[
         if not isinstance(z, Pair):
             return z
         if tensor.dtype == torch.bool:
-            return ops.not_(_equal(z, 0.0))
+            return ~_equal(z, 0.0)
         return _joined(z) if tensor.is_complex() else z.real
 
     def rule(out: Any, *operands: Any) -> Any:

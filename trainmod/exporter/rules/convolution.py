@@ -61,7 +61,7 @@ def convolve(out: Result, x: Value, weight: Value, bias: Value | None, *options:
     else:
         windows = windows_of(x.shape[2:], out.shape[2:], weight.shape[2:], *geometry)
         y = _forward(x, weight, windows, groups)
-    return y if bias is None else ops.add(y, ops.along(bias, 1, y.rank))
+    return y if bias is None else y + ops.along(bias, 1, y.rank)
 
 
 @rule("convolution_backward")

@@ -24,7 +24,7 @@ def embedding_backward(
     if by_frequency:
         ones = ops.full(index.shape, 1.0)
         counts = ops.scatter(ops.full((rows,), 0.0), index, ones, 0, add=True)
-        gradient = ops.div(gradient, ops.along(ops.take(counts, index, 0), 0, 2))
+        gradient = gradient / ops.along(ops.take(counts, index, 0), 0, 2)
     if padding >= 0:
         gradient = ops.where(ops.along(ops.eq(index, padding), 0, 2), 0.0, gradient)
     return ops.add_rows(ops.full(out.shape, 0.0), index, gradient)
@@ -95,8 +95,8 @@ class _Selection:
         self.rows = ops.constant(0, INT)
         for axis, index in given.items():
             size = x.shape[axis]
-            wrapped = ops.check(ops.where(ops.lt(index, 0), ops.add(index, size), index), size)
-            self.rows = ops.add(ops.mul(self.rows, size), wrapped)
+            wrapped = ops.check(ops.where(index < 0, index + size, index), size)
+            self.rows = self.rows * size + wrapped
         self.count = dims.numel(x.shape[axis] for axis in self.axes)
         # Indexed axes that are neighbours stay in place; others go first.
         self.adjacent = self.axes == list(range(self.axes[0], self.axes[-1] + 1))
@@ -127,7 +127,7 @@ def index_put(
         if all(size == 1 for size in source.shape[: max(source.rank - trailing, 0)]):
             source = ops.reshape(source, source.shape[max(source.rank - trailing, 0) :])
             mask = ops.reshape(mask, mask.shape + (1,) * trailing)
-            return ops.where(mask, ops.add(x, source) if add else source, x)
+            return ops.where(mask, x + source if add else source, x)
     picked = _Selection(x, indices)
     whole = picked.rows.shape + picked.rest
     source = ops.reshape(source, source.shape[max(source.rank - len(whole), 0) :])
@@ -155,7 +155,7 @@ def _along_axis(out: Result, x: Value, axis: int, index: Value, source: Value, a
 
 @rule("index_add")
 def index_add(out: Result, x: Value, axis: int, index: Value, source: Value, alpha: float) -> Value:
-    return _along_axis(out, x, axis, index, ops.mul(source, alpha), add=True)
+    return _along_axis(out, x, axis, index, source * alpha, add=True)
 
 
 @rule("index_copy")

@@ -16,7 +16,7 @@ def _classes(x: Value, labels: Value, weights: Value | None, ignored: int) -> tu
     labels = ops.reshape(labels, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     skipped = ops.eq(labels, ignored)
     index = ops.check(ops.where(skipped, 0, labels), x.shape[axis])
-    factor = -1.0 if weights is None else ops.take(ops.neg(weights), index, 0)
+    factor = -1.0 if weights is None else ops.take(-weights, index, 0)
     return index, skipped, ops.where(skipped, 0.0, factor)
 
 
@@ -30,13 +30,13 @@ def nll_loss(
 ) -> list[Value]:
     index, skipped, factor = _classes(x, labels, weights, ignored)
     picked = ops.gather(x, index, min(x.rank - 1, 1))
-    picked = picked if weights is None else ops.mul(picked, ops.neg(factor))
+    picked = picked if weights is None else picked * -factor
     picked = ops.where(skipped, 0.0, picked)
     if reduction == _MEAN:
-        loss = ops.div(_total(picked), _total(factor))
+        loss = _total(picked) / _total(factor)
     else:
-        loss = ops.neg(_total(picked) if reduction == _SUM else ops.reshape(picked, outs[0].shape))
-    return [loss, ops.neg(_total(factor))]
+        loss = -(_total(picked) if reduction == _SUM else ops.reshape(picked, outs[0].shape))
+    return [loss, -_total(factor)]
 
 
 @rule("nll_loss_backward", "nll_loss2d_backward")
@@ -52,9 +52,9 @@ def nll_loss_backward(
 ) -> Value:
     index, skipped, factor = _classes(x, labels, weights, ignored)
     if reduction == _MEAN:
-        gradient = ops.div(gradient, _total(factor))
+        gradient = gradient / _total(factor)
     else:
-        gradient = ops.neg(gradient if reduction == _SUM else ops.reshape(gradient, index.shape))
-    gradient = gradient if weights is None else ops.mul(gradient, ops.neg(factor))
+        gradient = -(gradient if reduction == _SUM else ops.reshape(gradient, index.shape))
+    gradient = gradient if weights is None else gradient * -factor
     source = ops.where(skipped, 0.0, gradient)
     return ops.scatter(ops.full(out.shape, 0.0), index, source, min(x.rank - 1, 1), add=True)

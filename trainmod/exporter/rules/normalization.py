@@ -15,29 +15,27 @@ from trainmod.exporter.rules.registry import Result, rule
 
 
 def _inverse_root(variance: Value, eps: float) -> Value:
-    return ops.div(1.0, ops.sqrt(ops.add(variance, eps)))
+    return 1.0 / ops.sqrt(variance + eps)
 
 
 def _statistics(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     mean = ops.reduce(prims.MEAN, x, axes)
-    centred = ops.sub(x, mean)
-    return mean, ops.reduce(prims.MEAN, ops.mul(centred, centred), axes)
+    centred = x - mean
+    return mean, ops.reduce(prims.MEAN, centred * centred, axes)
 
 
 def _normalised(x: Value, mean: Value, inverse: Value) -> Value:
-    return ops.mul(ops.sub(x, mean), inverse)
+    return (x - mean) * inverse
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x if weight is None else ops.mul(x, weight)
-    return x if bias is None else ops.add(x, bias)
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
 
 
 def _input_gradient(gradient: Value, normal: Value, inverse: Value, axes: Sequence[int]) -> Value:
-    along = ops.mul(normal, ops.reduce(prims.MEAN, ops.mul(gradient, normal), axes))
-    return ops.mul(
-        ops.sub(ops.sub(gradient, ops.reduce(prims.MEAN, gradient, axes)), along), inverse
-    )
+    along = normal * ops.reduce(prims.MEAN, gradient * normal, axes)
+    return (gradient - ops.reduce(prims.MEAN, gradient, axes) - along) * inverse
 
 
 def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
@@ -80,7 +78,7 @@ def layer_norm_backward(
     return _shaped(
         outs,
         _input_gradient(_affine(gradient, weight, None), normal, inverse, inner),
-        ops.reduce(prims.SUM, ops.mul(gradient, normal), outer),
+        ops.reduce(prims.SUM, gradient * normal, outer),
         ops.reduce(prims.SUM, gradient, outer),
     )
 
@@ -109,9 +107,7 @@ def group_norm_backward(
     return _shaped(
         outs,
         _input_gradient(weighted, normal, inverse, (2, 3)),
-        ops.reduce(
-            prims.SUM, ops.mul(gradient, ops.reshape(normal, x.shape)), _all_but_channels(x)
-        ),
+        ops.reduce(prims.SUM, gradient * ops.reshape(normal, x.shape), _all_but_channels(x)),
         ops.reduce(prims.SUM, gradient, _all_but_channels(x)),
     )
 
@@ -123,7 +119,7 @@ def batch_norm(outs: list[Result], x: Value, weight: Any, bias: Any, *options: A
     if not training:
         # One product and one sum, which fold into a frozen convolution before them.
         scale = _affine(_inverse_root(running[1], eps), weight, None)
-        shift = _affine(ops.neg(running[0]), scale, bias)
+        shift = _affine(-running[0], scale, bias)
         return [_affine(x, scale, shift), *(ops.full(out.shape, 0.0) for out in outs[1:])]
     mean, variance = _statistics(x, _all_but_channels(x))
     inverse = _inverse_root(variance, eps)
@@ -131,10 +127,10 @@ def batch_norm(outs: list[Result], x: Value, weight: Any, bias: Any, *options: A
         outs, _affine(_normalised(x, mean, inverse), weight, bias), mean, inverse
     )
     count = ops.as_value(dims.numel(x.shape[axis] for axis in _all_but_channels(x)), FLOAT)
-    unbiased = ops.mul(variance, ops.div(count, ops.maximum(ops.sub(count, 1.0), 1.0)))
+    unbiased = variance * (count / ops.maximum(count - 1.0, 1.0))
     for position, old, new in zip((3, 4), running, (mean, unbiased), strict=False):
         if old is not None:
-            moved = ops.add(ops.mul(old, 1 - momentum), ops.mul(new, momentum))
+            moved = old * (1 - momentum) + new * momentum
             results.append((position, ops.reshape(moved, (-1,))))
     return results
 
@@ -154,9 +150,9 @@ def batch_norm_backward(
     weight, mean, inverse = _per_channel(x, weight, mean, inverse)
     axes = _all_but_channels(x)
     normal = _normalised(x, mean, inverse)
-    along, total = (ops.reduce(prims.SUM, v, axes) for v in (ops.mul(gradient, normal), gradient))
+    along, total = (ops.reduce(prims.SUM, v, axes) for v in (gradient * normal, gradient))
     if training:
         count = dims.numel(x.shape[axis] for axis in axes)
-        gradient = ops.sub(gradient, ops.div(total, count))
-        gradient = ops.sub(gradient, ops.mul(normal, ops.div(along, count)))
-    return _shaped(outs, ops.mul(gradient, _affine(inverse, weight, None)), along, total)
+        gradient = gradient - total / count
+        gradient = gradient - normal * (along / count)
+    return _shaped(outs, gradient * _affine(inverse, weight, None), along, total)

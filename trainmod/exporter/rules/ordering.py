@@ -45,9 +45,9 @@ def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
     # Not every runtime's sort is stable, so each run of equal entries is put in order by position.
     values = ops.gather(last, index, -1)
     earlier, later = (ops.slice_(values, -1, start, size - 1) for start in (0, 1))
-    is_new = ops.not_(ops.or_(ops.eq(earlier, later), ops.and_(*map(_is_nan, (earlier, later)))))
+    is_new = ~(ops.eq(earlier, later) | (_is_nan(earlier) & _is_nan(later)))
     runs = ops.cumsum(ops.pad_axis(ops.cast(is_new, INT), -1, 1, 0), -1)
-    index = ops.gather(index, order(ops.add(ops.mul(runs, size), index), size, False), -1)
+    index = ops.gather(index, order(runs * size + index, size, False), -1)
     return [ops.move_axis(result, -1, axis) for result in (ops.gather(last, index, -1), index)]
 
 

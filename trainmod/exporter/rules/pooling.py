@@ -36,20 +36,20 @@ def _divisors(windows: Windows, count_padding: bool, divisor: int | None) -> Any
     total = ops.constant(1, INT)
     for axis, size in enumerate(windows.image):
         padding = windows.padding[axis]
-        start = ops.sub(ops.mul(ops.arange(windows.places[axis]), windows.stride[axis]), padding)
-        end = ops.minimum(ops.add(start, windows.kernel[axis]), size + padding * count_padding)
-        covered = ops.sub(end, start if count_padding else ops.maximum(start, 0))
-        total = ops.mul(total, ops.along(covered, axis, len(windows.image)))
+        start = ops.arange(windows.places[axis]) * windows.stride[axis] - padding
+        end = ops.minimum(start + windows.kernel[axis], size + padding * count_padding)
+        covered = end - (start if count_padding else ops.maximum(start, 0))
+        total = total * ops.along(covered, axis, len(windows.image))
     return ops.reshape(ops.cast(total, FLOAT), (windows.count, 1))
 
 
 def _adaptive_weights(size: dims.Dim, pooled: dims.Dim) -> Value:
     """[size, pooled]: each entry's share in each average."""
     window, entry = ops.along(ops.arange(pooled), 1, 2), ops.along(ops.arange(size), 0, 2)
-    start = ops.trunc_div(ops.mul(window, size), pooled)
-    end = ops.trunc_div(ops.add(ops.mul(ops.add(window, 1), size), pooled - 1), pooled)
-    inside = ops.and_(ops.le(start, entry), ops.lt(entry, end))
-    return ops.div(inside, ops.sub(end, start))
+    start = ops.trunc_div(window * size, pooled)
+    end = ops.trunc_div((window + 1) * size + (pooled - 1), pooled)
+    inside = (start <= entry) & (entry < end)
+    return inside / (end - start)
 
 
 def along_axes(x: Value, matrices: list[Value], *, transposed: bool = False) -> Value:
@@ -94,16 +94,14 @@ def _register(rank: int) -> None:
         windows = _windows(x, out.shape, *options[:3], [1])
         total = ops.reduce(prims.SUM, unfold(to_rows(x), windows), [2])
         total = ops.reshape(total, (x.shape[0], windows.count, x.shape[1]))
-        rows = ops.div(total, _divisors(windows, *options[4:]))
+        rows = total / _divisors(windows, *options[4:])
         return ops.reshape(from_rows(rows, (*x.shape[:2], *windows.places)), out.shape)
 
     @rule(f"avg_pool{rank}d_backward")
     def average_pool_backward(out: Result, gradient: Value, x: Value, *options: Any) -> Value:
         gradient, x = _batched(gradient, rank), _batched(x, rank)
         windows = _windows(x, gradient.shape, *options[:3], [1])
-        rows = with_spare_window(
-            ops.div(to_rows(gradient), _divisors(windows, *options[4:])), windows
-        )
+        rows = with_spare_window(to_rows(gradient) / _divisors(windows, *options[4:]), windows)
         batch, count, channels = rows.shape
         patches = ops.reshape(rows, (batch, count, 1, channels))
         patches = ops.expand(patches, (batch, count, windows.taps, channels))

@@ -15,19 +15,19 @@ def product(out: Result, a: Value, b: Value) -> Value:
     if a.dtype != FLOAT:
         rows = ops.reshape(a, (*a.shape, 1))
         columns = ops.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-        return ops.reshape(ops.reduce(prims.SUM, ops.mul(rows, columns), [-2]), out.shape)
+        return ops.reshape(ops.reduce(prims.SUM, rows * columns, [-2]), out.shape)
     return ops.matmul(a, b)
 
 
 @rule("addmm", "baddbmm")
 def add_product(out: Result, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
-    result = ops.mul(product(out, a, b), alpha)
-    return result if beta == 0 else ops.add(result, ops.mul(bias, beta))
+    result = product(out, a, b) * alpha
+    return result if beta == 0 else result + bias * beta
 
 
 @rule("mv", "dot", "vdot")
 def vector_product(out: Result, a: Value, b: Value) -> Value:
-    return ops.reshape(ops.reduce(prims.SUM, ops.mul(a, b), [-1]), out.shape)
+    return ops.reshape(ops.reduce(prims.SUM, a * b, [-1]), out.shape)
 
 
 @rule("addbmm")

@@ -13,9 +13,9 @@ from trainmod.exporter.rules.registry import Result, rule
 def per_tensor(
     outs: list[Result], x: Value, scale: Operand, zero: Operand, low: int, high: int
 ) -> list[Value]:
-    level = ops.add(ops.unary(prims.ROUND, ops.mul(x, ops.div(1.0, scale))), zero)
+    level = ops.unary(prims.ROUND, x * (1.0 / ops.as_value(scale, x.dtype))) + zero
     kept = ops.clamp(level, low, high)
-    return [ops.mul(ops.sub(kept, zero), scale), ops.eq(kept, level)]
+    return [(kept - zero) * scale, ops.eq(kept, level)]
 
 
 @rule("fake_quantize_per_channel_affine_cachemask")

@@ -39,24 +39,22 @@ def _count(out: Result, x: Value, axes: Any) -> Value:
 
 @rule("any")
 def any_(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
-    return ops.lt(0.0, _count(out, ops.cast(x, BOOL), axes))
+    return _count(out, ops.cast(x, BOOL), axes) > 0.0
 
 
 @rule("all", "_is_all_true")
 def all_(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
-    return ops.eq(_count(out, ops.not_(x), axes), 0.0)
+    return ops.eq(_count(out, ~x, axes), 0.0)
 
 
 @rule("var_mean")
 def var_mean(outs: list[Result], x: Value, axes: Any, correction: Any, *_: object) -> list[Value]:
     axes = axes_of(x, axes)
     mean = ops.reduce(prims.MEAN, x, axes)
-    centred = ops.sub(x, mean)
+    centred = x - mean
     count = dims.numel(x.shape[axis] for axis in axes)
-    freedom = ops.maximum(
-        ops.sub(ops.as_value(count, FLOAT), 1 if correction is None else correction), 0
-    )
-    variance = ops.div(ops.reduce(prims.SUM, ops.mul(centred, centred), axes), freedom)
+    freedom = ops.maximum(ops.as_value(count, FLOAT) - (1 if correction is None else correction), 0)
+    variance = ops.reduce(prims.SUM, centred * centred, axes) / freedom
     return [ops.reshape(result, outs[0].shape) for result in (variance, mean)]
 
 
@@ -67,7 +65,7 @@ def var(out: Result, x: Value, *options: Any) -> Value:
 
 def reversed_order(x: Value) -> Value:
     """Numbers that sort the other way round. The least integer has no negative."""
-    return ops.neg(x) if x.dtype == FLOAT else ops.sub(-1, x)
+    return -x if x.dtype == FLOAT else -1 - x
 
 
 def _extreme(name: str, largest: bool) -> None:

@@ -45,7 +45,7 @@ def arange(out: Result, *args: Any) -> Value:
     numbers = args[:-4]  # then come dtype, layout, device and pin_memory
     start = numbers[0] if len(numbers) > 1 else 0
     step = numbers[2] if len(numbers) > 2 else 1
-    return ops.add(ops.mul(ops.arange(out.shape[0]), step), start)
+    return ops.arange(out.shape[0]) * step + start
 
 
 @rule(
@@ -205,7 +205,7 @@ def _diagonal_places(rows: Dim, columns: Dim, offset: Dim) -> Value:
     """Where a diagonal's entries lie in a flattened matrix."""
     top, left = (-offset, 0) if dims.is_negative(offset) else (0, offset)
     count = dims.larger(dims.smaller(rows - top, columns - left), 0)
-    return ops.add(ops.mul(ops.arange(count), columns + 1), top * columns + left)
+    return ops.arange(count) * (columns + 1) + (top * columns + left)
 
 
 def _with_last(rank: int, *axes: int) -> list[int]:
@@ -231,7 +231,7 @@ def diagonal_backward(out: Result, gradient: Value, _: object, offset: Dim, *axe
 
 def reverse(x: Value, axis: int) -> Value:
     size = x.shape[axis]
-    return x if size in (0, 1) else ops.take(x, ops.sub(size - 1, ops.arange(size)), axis)
+    return x if size in (0, 1) else ops.take(x, size - 1 - ops.arange(size), axis)
 
 
 @rule("flip", "prims::rev")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -37,29 +38,29 @@ class _Fit:
         return list(map(float, np.polynomial.chebyshev.chebtrim(series, 3e-8 * abs(series[0]))))
 
     def __call__(self, x: Value) -> Value:
-        t = ops.clamp(ops.div(ops.sub(x, self._middle), self._radius), -1, 1)
-        twice, near, far = ops.add(t, t), ops.constant(0.0, FLOAT), ops.constant(0.0, FLOAT)
+        t = ops.clamp((x - self._middle) / self._radius, -1, 1)
+        twice, near, far = t + t, ops.constant(0.0, FLOAT), ops.constant(0.0, FLOAT)
         for coefficient in self._coefficients[:0:-1]:
-            near, far = ops.add(ops.mul(twice, near), ops.sub(coefficient, far)), near
-        return ops.add(ops.mul(t, near), ops.sub(self._coefficients[0], far))
+            near, far = twice * near + (coefficient - far), near
+        return t * near + (self._coefficients[0] - far)
 
 
 def _on_half_line(function: Callable[[Tensor], Tensor]) -> Callable[[Value], Value]:
     """For a function of x >= 0 that has a limit at infinity."""
     fit = _Fit(lambda u: function(4 / u - 4), 0, 1)
-    return lambda x: fit(ops.div(4.0, ops.add(x, 4.0)))
+    return lambda x: fit(4.0 / (x + 4.0))
 
 
 def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
     highest, *rest = reversed(list(coefficients))
     total = ops.as_value(highest, FLOAT)
     for coefficient in rest:
-        total = ops.add(ops.mul(total, x), float(coefficient))
+        total = total * x + float(coefficient)
     return total
 
 
 def _if_negative(x: Value, then: ops.Operand, otherwise: ops.Operand) -> Value:
-    return ops.where(ops.lt(x, 0.0), then, otherwise)
+    return ops.where(x < 0.0, then, otherwise)
 
 
 _scaled_erfcx = _on_half_line(lambda x: torch.special.erfcx(x) * (1 + x))
@@ -68,17 +69,17 @@ _scaled_i1e = _on_half_line(lambda x: torch.special.i1e(x) * (1 + x) ** 1.5 / x)
 
 
 def _erfcx_of_abs(x: Value) -> Value:
-    return ops.div(_scaled_erfcx(ops.abs_(x)), ops.add(ops.abs_(x), 1.0))
+    return _scaled_erfcx(abs(x)) / (abs(x) + 1.0)
 
 
 def _erfcx(x: Value) -> Value:
     right = _erfcx_of_abs(x)
-    return _if_negative(x, ops.sub(ops.mul(ops.exp(ops.mul(x, x)), 2.0), right), right)
+    return _if_negative(x, ops.exp(x * x) * 2.0 - right, right)
 
 
 def _erfc(x: Value) -> Value:
-    tail = ops.mul(ops.exp(ops.neg(ops.mul(x, x))), _erfcx_of_abs(x))
-    return _if_negative(x, ops.sub(2.0, tail), tail)
+    tail = ops.exp(-(x * x)) * _erfcx_of_abs(x)
+    return _if_negative(x, 2.0 - tail, tail)
 
 
 def _erfinv_ratio(w: Tensor) -> Tensor:
@@ -93,33 +94,33 @@ _erfinv_tail = _Fit(lambda root: _erfinv_ratio(root * root), 2, 10.2)
 
 
 def _erfinv(x: Value, one_minus_square: Value) -> Value:
-    w = ops.neg(ops.log(one_minus_square))
-    ratio = ops.where(ops.lt(w, 4.0), _erfinv_centre(w), _erfinv_tail(ops.sqrt(w)))
+    w = -ops.log(one_minus_square)
+    ratio = ops.where(w < 4.0, _erfinv_centre(w), _erfinv_tail(ops.sqrt(w)))
     at_the_edge = _if_negative(one_minus_square, math.nan, math.inf)
-    return ops.mul(x, ops.where(ops.le(one_minus_square, 0.0), at_the_edge, ratio))
+    return x * ops.where(one_minus_square <= 0.0, at_the_edge, ratio)
 
 
 def _ndtri(p: Value) -> Value:
-    x, product = ops.sub(ops.add(p, p), 1.0), ops.mul(ops.mul(p, 4.0), ops.sub(1.0, p))
-    return ops.mul(_erfinv(x, product), math.sqrt(2))
+    x, product = p + p - 1.0, p * 4.0 * (1.0 - p)
+    return _erfinv(x, product) * math.sqrt(2)
 
 
 def _i0e(x: Value) -> Value:
-    return ops.div(_scaled_i0e(ops.abs_(x)), ops.sqrt(ops.add(ops.abs_(x), 1.0)))
+    return _scaled_i0e(abs(x)) / ops.sqrt(abs(x) + 1.0)
 
 
 def _i1e(x: Value) -> Value:
-    more = ops.add(ops.abs_(x), 1.0)
-    return ops.div(ops.mul(_scaled_i1e(ops.abs_(x)), ops.div(x, more)), ops.sqrt(more))
+    more = abs(x) + 1.0
+    return _scaled_i1e(abs(x)) * (x / more) / ops.sqrt(more)
 
 
 def _angle(x: Value) -> Value:
     """Pi times x, less whole half turns, so that it is exact near the poles."""
-    return ops.mul(ops.sub(x, ops.unary(prims.ROUND, x)), math.pi)
+    return (x - ops.unary(prims.ROUND, x)) * math.pi
 
 
 def _reflected(x: Value) -> Value:
-    return _if_negative(x, ops.sub(1.0, x), x)
+    return _if_negative(x, 1.0 - x, x)
 
 
 _lgamma_between_zeros = _Fit(lambda x: torch.lgamma(x) / ((x - 1) * (x - 2)), 1, _LARGE)
@@ -127,50 +128,50 @@ _lgamma_between_zeros = _Fit(lambda x: torch.lgamma(x) / ((x - 1) * (x - 2)), 1,
 
 def _lgamma(x: Value) -> Value:
     z = _reflected(x)
-    is_small = ops.lt(z, 1.0)
-    first = ops.where(is_small, z, ops.sub(z, 1.0))
-    near = ops.mul(ops.mul(first, ops.sub(first, 1.0)), _lgamma_between_zeros(ops.add(first, 1.0)))
-    near = ops.sub(near, ops.log(ops.minimum(z, 1.0)))
+    is_small = z < 1.0
+    first = ops.where(is_small, z, z - 1.0)
+    near = first * (first - 1.0) * _lgamma_between_zeros(first + 1.0)
+    near = near - ops.log(ops.minimum(z, 1.0))
     terms = (b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI[:3], 1))
-    far = ops.div(_polynomial(ops.div(1.0, ops.mul(z, z)), terms), z)
-    far = ops.add(ops.mul(ops.sub(z, 0.5), ops.sub(ops.log(z), 1.0)), far)
-    right = ops.where(ops.lt(z, _LARGE), near, ops.add(far, (math.log(2 * math.pi) - 1) / 2))
-    sine = ops.log(ops.abs_(ops.unary(prims.SIN, _angle(x))))
-    return _if_negative(x, ops.sub(ops.sub(math.log(math.pi), sine), right), right)
+    far = _polynomial(1.0 / (z * z), terms) / z
+    far = (z - 0.5) * (ops.log(z) - 1.0) + far
+    right = ops.where(z < _LARGE, near, far + (math.log(2 * math.pi) - 1) / 2)
+    sine = ops.log(abs(ops.unary(prims.SIN, _angle(x))))
+    return _if_negative(x, math.log(math.pi) - sine - right, right)
 
 
 def _powers_of_steps(x: Value, exponent: ops.Operand) -> tuple[Value, Value]:
     """The sum of (x + k) ** -exponent over the first few k, and the x + k that comes next."""
-    terms = [ops.power(ops.add(x, float(k)), ops.sub(0.0, exponent)) for k in range(_LARGE)]
-    return functools.reduce(ops.add, terms[::-1]), ops.add(x, float(_LARGE))
+    terms = [(x + float(k)) ** (0.0 - exponent) for k in range(_LARGE)]
+    return functools.reduce(operator.add, terms[::-1]), x + float(_LARGE)
 
 
 def _zeta(s: ops.Operand, x: Value) -> Value:
     """Hurwitz's, for x > 0, by the Euler-Maclaurin formula."""
     total, z = _powers_of_steps(x, s)
-    series, term = ops.add(ops.div(z, ops.sub(s, 1.0)), 0.5), ops.div(s, z)
+    series, term = z / (s - 1.0) + 0.5, s / z
     for k, b in enumerate(_BERNOULLI, 1):
-        series = ops.add(series, ops.mul(term, b / math.factorial(2 * k)))
-        rising = ops.mul(ops.add(s, 2.0 * k - 1), ops.add(s, 2.0 * k))
-        term = ops.div(ops.mul(term, rising), ops.mul(z, z))
-    return ops.add(total, ops.mul(series, ops.power(z, ops.sub(0.0, s))))
+        series = series + term * (b / math.factorial(2 * k))
+        rising = (s + (2.0 * k - 1)) * (s + 2.0 * k)
+        term = term * rising / (z * z)
+    return total + series * z ** (0.0 - s)
 
 
 def _polygamma(n: int, x: Value) -> Value:
     if n == 0:
         total, z = _powers_of_steps(_reflected(x), 1.0)
         terms = (0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI[:3], 1)))
-        series = ops.add(_polynomial(ops.div(1.0, ops.mul(z, z)), terms), ops.div(0.5, z))
-        right = ops.sub(ops.sub(ops.log(z), series), total)
+        series = _polynomial(1.0 / (z * z), terms) + 0.5 / z
+        right = ops.log(z) - series - total
     else:
-        right = ops.mul(_zeta(n + 1.0, _reflected(x)), (-1.0) ** (n + 1) * math.factorial(n))
+        right = _zeta(n + 1.0, _reflected(x)) * ((-1.0) ** (n + 1) * math.factorial(n))
     # The reflection formula takes a derivative of the cotangent, which is a polynomial in it.
     derivative = np.polynomial.Polynomial([0, math.pi])
     for _ in range(n):
         derivative = derivative.deriv() * np.polynomial.Polynomial([-math.pi, 0, -math.pi])
     angle = _angle(x)
-    poles = _polynomial(ops.div(1.0, ops.unary(prims.TAN, angle)), derivative.coef)
-    left = ops.sub(ops.mul(right, (-1.0) ** n), poles)
+    poles = _polynomial(1.0 / ops.unary(prims.TAN, angle), derivative.coef)
+    left = right * (-1.0) ** n - poles
     at_a_pole = math.nan if n == 0 else math.inf * (-1) ** (n + 1)
     return _if_negative(x, ops.where(ops.eq(angle, 0.0), at_a_pole, left), right)
 
@@ -178,12 +179,12 @@ def _polygamma(n: int, x: Value) -> Value:
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "erfc": _erfc,
     "special_erfcx": _erfcx,
-    "erfinv": lambda x: _erfinv(x, ops.mul(ops.sub(1.0, x), ops.add(1.0, x))),
+    "erfinv": lambda x: _erfinv(x, (1.0 - x) * (1.0 + x)),
     "special_ndtri": _ndtri,
     "special_i0e": _i0e,
     "special_i1e": _i1e,
-    "i0": lambda x: ops.mul(_i0e(x), ops.exp(ops.abs_(x))),
-    "special_i1": lambda x: ops.mul(_i1e(x), ops.exp(ops.abs_(x))),
+    "i0": lambda x: _i0e(x) * ops.exp(abs(x)),
+    "special_i1": lambda x: _i1e(x) * ops.exp(abs(x)),
     "lgamma": _lgamma,
     "digamma": functools.partial(_polygamma, 0),
 }
