@@ -56,6 +56,9 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             return _MENDED[op](b, x)
         case prims.WHERE, _ if _zeroes_entries(value):
             return _zero_entries(b, value, *inputs)
+        case prims.DIV, [_, x] if _is_reciprocal(value):
+            # The optimiser that folds a Div of 1 into the Mul after it can crash the process.
+            return b.node("Reciprocal", x)
         case (prims.MUL | prims.DIV) as op, _:
             return b.node(_DIRECT[op], *barriers.for_scaling(b, value, inputs))
         case op, _ if op in _DIRECT:
@@ -132,6 +135,11 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case prims.MAX_POOL, [x]:
             return _max_pool(b, value, x)
     raise AssertionError(f"{value} is not a primitive")
+
+
+def _is_reciprocal(value: Value) -> bool:
+    one, x = value.inputs
+    return bool(one.scalar == 1) and x.shape == value.shape
 
 
 def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
