@@ -3,7 +3,7 @@
 import zlib
 from pathlib import Path
 
-from trainmod.formats import checksum
+from trainmod.io import checksum
 
 ROOT = Path(__file__).resolve().parent.parent
 

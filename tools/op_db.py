@@ -29,13 +29,13 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import trainmod
-from trainmod.exporter import randomness
-from trainmod.exporter.assemble import Request, assemble
-from trainmod.exporter.calling import Call
-from trainmod.exporter.passes import Target
-from trainmod.exporter.verification import Subject
-from trainmod.exporter.verification.oracle import eagerly
-from trainmod.formats.manifest import RANDOM_STATE
+from trainmod.frontends.torch.assemble import Request, assemble
+from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.operators import randomness
+from trainmod.frontends.torch.verification import Subject
+from trainmod.frontends.torch.verification.oracle import eagerly
+from trainmod.module.manifest import RANDOM_STATE
+from trainmod.passes import Target
 
 BACKENDS = {"executorch": ".pte", "onnxruntime": ".onnx", "onnxruntime-training": ""}
 SECONDS_PER_ENTRY = 600

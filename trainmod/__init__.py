@@ -11,9 +11,9 @@ from trainmod.errors import (
     StateError,
     TrainmodError,
 )
-from trainmod.exporter import export
-from trainmod.module import TrainingModule
-from trainmod.signature import Signature, TensorSpec
+from trainmod.export import export
+from trainmod.module.signature import Signature, TensorSpec
+from trainmod.module.training_module import TrainingModule
 from trainmod.trainer import Trainer
 
 __all__ = [

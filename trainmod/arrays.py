@@ -9,8 +9,7 @@ from typing import Any, ClassVar, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from trainmod.errors import InputError
-from trainmod.signature import quoted
+from trainmod.errors import InputError, quoted
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 

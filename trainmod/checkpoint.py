@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.errors import ArtifactError, InputError
-from trainmod.formats import checkpoint_file
-from trainmod.formats.atomic import as_path
-from trainmod.formats.manifest import RANDOM_STATE
+from trainmod.errors import ArtifactError, InputError, quoted
 from trainmod.interrupts import Call, assignment, commit
-from trainmod.module import TrainingModule
+from trainmod.io import checkpoint_file
+from trainmod.io.atomic import as_path
+from trainmod.module.manifest import RANDOM_STATE
+from trainmod.module.training_module import TrainingModule
 from trainmod.optim import checks
 from trainmod.optim.base import Optimizer
-from trainmod.signature import quoted
 
 # Followed by the slot's name, a slash and the weight's FQN.
 _OPTIMIZER = "__trainmod_optimizer__/"

@@ -11,8 +11,8 @@ from typing import Any
 from trainmod import backends
 from trainmod.arrays import Array
 from trainmod.errors import TrainmodError
-from trainmod.module import TrainingModule
-from trainmod.signature import TensorSpec
+from trainmod.module.signature import TensorSpec
+from trainmod.module.training_module import TrainingModule
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,7 @@
 """The exception types. A message says what was expected, what came, and what to do."""
 
+from collections.abc import Iterable
+
 
 class TrainmodError(Exception):
     """The base of every error that trainmod raises on purpose."""
@@ -23,3 +25,11 @@ class BackendUnavailableError(TrainmodError):
 
 class StateError(TrainmodError):
     """A call came at the wrong time, or training cannot go on."""
+
+
+def quoted(names: Iterable[object], most: int = 12) -> str:
+    """Names as a list in a message."""
+    shown = [repr(name) for name in names]
+    if len(shown) > most:
+        shown[most:] = [f"and {len(shown) - most} more"]
+    return ", ".join(shown) or "none"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from trainmod import ArtifactError
-from trainmod.formats.pte import container
+from trainmod.backends.executorch.format import container
 
 
 class Net(nn.Module):

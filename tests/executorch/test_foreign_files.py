@@ -21,7 +21,7 @@ from tests.executorch.support import (
     sgd_losses,
     upstream_losses,
 )
-from trainmod.formats.pte import container, external, tables
+from trainmod.backends.executorch.format import container, external, tables
 
 
 class OutOfOrder(nn.Module):

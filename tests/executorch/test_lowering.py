@@ -5,10 +5,10 @@ import pytest
 
 import trainmod
 from tests.exporter.graphs import Case
-from trainmod.exporter import executorch
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.value import FLOAT
+from trainmod.backends.executorch import lower as executorch
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import FLOAT
 
 
 def test_the_quicker_erf_that_only_gradients_use(monkeypatch, tmp_path):

@@ -21,10 +21,10 @@ from tests.executorch.support import (
     upstream_losses,
 )
 from tests.support import ROOT, sealed
+from trainmod.backends.executorch import lower as executorch
 from trainmod.backends.executorch import runtime
-from trainmod.exporter import executorch
-from trainmod.formats import checksum
-from trainmod.formats.pte import container, ours
+from trainmod.backends.executorch.format import container, ours
+from trainmod.io import checksum
 
 BATCHES = [batch(rows, seed) for seed, rows in enumerate((8, 8, 3, 16, 8))]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from trainmod.formats.flatbuffer import Schema
-from trainmod.formats.pte import schema, xnnpack
+from trainmod.backends.executorch.format import schema, xnnpack
+from trainmod.io.flatbuffer import Schema
 
 FOLDER = os.environ.get("EXECUTORCH_WHEELS")
 WHEELS = sorted(Path(FOLDER).glob("*.whl")) if FOLDER else []

@@ -13,7 +13,7 @@ from tests.conformance.checks import refused
 from tests.support import ROOT
 from trainmod.backends import trial
 from trainmod.backends.executorch import runtime
-from trainmod.formats.pte import container, external
+from trainmod.backends.executorch.format import container, external
 
 # loss = mean((w * x - y) ** 2), with w = 2
 OURS = ROOT / "tests" / "fixtures" / "executorch_v1.pte"

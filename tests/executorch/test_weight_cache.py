@@ -15,7 +15,7 @@ from tests.conformance.checks import run_python
 from tests.conformance.recordings import Recordings
 from tests.support import ROOT
 from trainmod.backends.executorch import runtime
-from trainmod.formats.pte import container, ours
+from trainmod.backends.executorch.format import container, ours
 
 FIXTURES = ROOT / "tests" / "fixtures"
 NUMBERED = {

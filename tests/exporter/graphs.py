@@ -4,15 +4,17 @@ import numpy as np
 
 import trainmod
 from tests.support import SUFFIXES
-from trainmod.exporter import executorch, onnx
-from trainmod.exporter.ir import dims
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.program import JointMethod, Program
-from trainmod.exporter.ir.value import FLOAT, Value
-from trainmod.formats import onnx_file, ort_folder
-from trainmod.formats.manifest import Manifest, MethodManifest, Port
+from trainmod.backends.executorch import lower as executorch
+from trainmod.backends.onnxruntime import lower as onnx
+from trainmod.backends.onnxruntime.format import folder as ort_folder
+from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.graph import Graph
+from trainmod.ir.program import JointMethod, Program
+from trainmod.ir.value import FLOAT, Value
+from trainmod.module.manifest import Manifest, MethodManifest, Port
 
 WEIGHT = Value(prims.STATE, name="w", shape=(1,), dtype=FLOAT)
 

@@ -3,9 +3,9 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainmod.exporter.ir import random
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.formats.manifest import RANDOM_STATE
+from trainmod.ir import random
+from trainmod.ir.evaluate import evaluate
+from trainmod.module.manifest import RANDOM_STATE
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainmod
 from tests.exporter.agreement import export
-from trainmod.exporter.randomness import DRAWS
+from trainmod.frontends.torch.operators.randomness import DRAWS
 
 COUNT, STEPS = 20_000, 5
 WEIGHTS = torch.tensor([0.0, 5.0, 0.01, 2.0, 1.0, 0.0])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.exporter.graphs import Case
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.passes.empty_sizes import avoid_empty_operands
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.graph import Graph
+from trainmod.passes.empty_sizes import avoid_empty_operands
 
 N = dims.symbol("n", 9)
 

@@ -8,11 +8,11 @@ import pytest
 
 import trainmod
 from tests.exporter.graphs import Case
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.value import BOOL, FLOAT, INT, Value
-from trainmod.exporter.passes.simplify import simplify
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
+from trainmod.ir.value import BOOL, FLOAT, INT, Value
+from trainmod.passes.simplify import simplify
 
 N = dims.symbol("n", 19)
 SHAPES = {"small": (2, 3, 4), "large": (20, 33, 40), "dynamic": (N, 33, 40), "inner": (20, 33, N)}

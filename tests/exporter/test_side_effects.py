@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import trainmod
 from tests.exporter.agreement import export
-from trainmod.exporter import process
+from trainmod.frontends.torch import process
 
 SEEN = []
 ROWS = [{0: Dim("rows")}]

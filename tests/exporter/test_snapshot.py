@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainmod.exporter.snapshot import MISSING, Snapshot, preserved
+from trainmod.frontends.torch.snapshot import MISSING, Snapshot, preserved
 
 CALLS = 0
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from tests.exporter.graphs import WEIGHT, Case
 from tests.exporter.test_primitives import window
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.graph import walk
-from trainmod.exporter.ir.value import FLOAT, INT
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import walk
+from trainmod.ir.value import FLOAT, INT
 
 N = dims.symbol("n", 3)
 

@@ -19,12 +19,13 @@ from torch.utils.checkpoint import checkpoint
 
 import trainmod
 from tests.exporter.agreement import export
-from trainmod.exporter import assemble, pipeline, randomness, verification
-from trainmod.exporter.ir import ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.value import FLOAT, Value
-from trainmod.exporter.verification.oracle import eagerly
-from trainmod.exporter.verification.tolerance import Quantity
+from trainmod.frontends.torch import assemble, pipeline, verification
+from trainmod.frontends.torch.operators import randomness
+from trainmod.frontends.torch.verification.oracle import eagerly
+from trainmod.frontends.torch.verification.tolerance import Quantity
+from trainmod.ir import ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import FLOAT, Value
 
 aten = torch.ops.aten
 X = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
@@ -54,14 +55,14 @@ def refusal(model, folder, example=X, **options):
 
 
 def test_verification_imports_nothing_that_makes_the_artifact():
-    allowed = ("trainmod.exporter.verification", "trainmod.exporter.snapshot")
-    allowed += ("trainmod.exporter.process",)
+    allowed = ("trainmod.frontends.torch.verification", "trainmod.frontends.torch.snapshot")
+    allowed += ("trainmod.frontends.torch.process",)
     for file in pathlib.Path(verification.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     name = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
-                    assert "trainmod.exporter" not in name or name.startswith(allowed), file
+                    assert "trainmod.export" not in name or name.startswith(allowed), file
 
 
 def plant(monkeypatch, fault):

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.value import FLOAT, Value
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.graph import Graph
+from trainmod.ir.value import FLOAT, Value
 
 
 def given(name, *shape, dtype=FLOAT):

@@ -7,12 +7,12 @@ import pytest
 
 from tests.conformance.checks import run_python
 from tests.ir.support import given
-from trainmod.exporter.ir import dims, ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.printer import format_graph
-from trainmod.exporter.ir.value import INT
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.graph import Graph
+from trainmod.ir.printer import format_graph
+from trainmod.ir.value import INT
 
 ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "lt", "le", "gt", "ge"]
 
@@ -26,7 +26,7 @@ for found in pkgutil.walk_packages(trainmod.__path__, "trainmod."):
     if {"ir", "passes", "lower"} & set(found.name.split(".")):
         print(importlib.import_module(found.name).__name__)
 """
-    assert "trainmod.exporter.ir.evaluate" in run_python("-c", program).split()
+    assert "trainmod.ir.evaluate" in run_python("-c", program).split()
 
 
 @pytest.mark.parametrize("name", [*ARITHMETIC, "and_", "or_", "xor"])

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from trainmod.exporter.ir import ops
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.value import Value
+from trainmod.ir import ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.value import Value
 
 torch.manual_seed(0)
 X = torch.randn(2, 4, 9, 8)

@@ -4,8 +4,8 @@ import itertools
 import operator
 import random
 
-from trainmod.exporter.ir import arithmetic, dims
 from trainmod.extents import resolve
+from trainmod.ir import arithmetic, dims
 
 N, M = dims.symbol("n", 3), dims.symbol("m", 5)
 BOUNDS = {"n": (1, 6), "m": (2, 5)}

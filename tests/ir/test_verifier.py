@@ -3,13 +3,13 @@
 import pytest
 
 from tests.ir.support import given
-from trainmod.exporter.ir import dims, ops, random
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.value import INT, Value
-from trainmod.exporter.ir.verifier import MalformedGraphError
-from trainmod.exporter.passes import Target, optimise
-from trainmod.exporter.passes.checked import graph_pass, has_no_twins
+from trainmod.ir import dims, ops, random
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
+from trainmod.ir.value import INT, Value
+from trainmod.ir.verifier import MalformedGraphError
+from trainmod.passes import Target, optimise
+from trainmod.passes.checked import graph_pass, has_no_twins
 
 N, M = dims.symbol("n", 3), dims.symbol("m", 5)
 X = given("x", N, 4)

@@ -4,24 +4,24 @@ import numpy as np
 import pytest
 
 from tests.ir.support import given, kinds, rewritten, unpooled, weight, window
-from trainmod.exporter.ir import ops, random
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.ir.evaluate import evaluate
-from trainmod.exporter.ir.graph import Graph
-from trainmod.exporter.ir.value import FLOAT, INT
-from trainmod.exporter.passes.affine_convolutions import absorb_scale_and_shift
-from trainmod.exporter.passes.channels_last import prefer_channels_last
-from trainmod.exporter.passes.constants import fold_constants
-from trainmod.exporter.passes.image_operators import expand_image_operators
-from trainmod.exporter.passes.layout import sink_transposes
-from trainmod.exporter.passes.long_sums import stage_long_sums
-from trainmod.exporter.passes.pool_first import pool_first
-from trainmod.exporter.passes.random_draws import expand_draws
-from trainmod.exporter.passes.recompute import recompute_gelu
-from trainmod.exporter.passes.row_sums import expand_row_sums
-from trainmod.exporter.passes.schedule import schedule_masks_early
-from trainmod.exporter.passes.simplify import simplify
-from trainmod.exporter.passes.small_factors import group_small_factors
+from trainmod.ir import ops, random
+from trainmod.ir import primitives as prims
+from trainmod.ir.evaluate import evaluate
+from trainmod.ir.graph import Graph
+from trainmod.ir.value import FLOAT, INT
+from trainmod.passes.affine_convolutions import absorb_scale_and_shift
+from trainmod.passes.channels_last import prefer_channels_last
+from trainmod.passes.constants import fold_constants
+from trainmod.passes.image_operators import expand_image_operators
+from trainmod.passes.layout import sink_transposes
+from trainmod.passes.long_sums import stage_long_sums
+from trainmod.passes.pool_first import pool_first
+from trainmod.passes.random_draws import expand_draws
+from trainmod.passes.recompute import recompute_gelu
+from trainmod.passes.row_sums import expand_row_sums
+from trainmod.passes.schedule import schedule_masks_early
+from trainmod.passes.simplify import simplify
+from trainmod.passes.small_factors import group_small_factors
 
 IMAGE = given("image", 2, 3, 6, 6)
 

@@ -6,10 +6,10 @@ from torch import nn
 
 from tests.exporter.test_capture import Around
 from tests.ir.support import kinds
-from trainmod.exporter.assemble import Request, assemble
-from trainmod.exporter.calling import Call
-from trainmod.exporter.ir import primitives as prims
-from trainmod.exporter.passes import Target
+from trainmod.frontends.torch.assemble import Request, assemble
+from trainmod.frontends.torch.calling import Call
+from trainmod.ir import primitives as prims
+from trainmod.passes import Target
 
 
 def training_step(model, x):

@@ -15,9 +15,9 @@ import pytest
 from onnx import TensorProto, helper
 
 import trainmod
-from trainmod.backends import ort_runtime
-from trainmod.formats.manifest import IndexRange, Manifest, MethodManifest, Port
-from trainmod.formats.onnx_graphs import MethodGraphs, OnnxProgram
+from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime.format.graphs import MethodGraphs, OnnxProgram
+from trainmod.module.manifest import IndexRange, Manifest, MethodManifest, Port
 
 WIDTH, OUT = 4, 3
 METHODS = {

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import ROOT
 from trainmod import ArtifactError, InputError
-from trainmod.formats import atomic
+from trainmod.io import atomic
 
 
 def contents(folder):
@@ -111,7 +111,7 @@ def test_only_the_replaced_files_own_data_is_removed(tmp_path):
 
 def test_the_next_save_clears_what_a_killed_one_left_but_not_a_running_one(tmp_path):
     killed = (
-        "import os, sys\nfrom trainmod.formats import atomic\n"
+        "import os, sys\nfrom trainmod.io import atomic\n"
         "with atomic.staged(sys.argv[1]) as path:\n path.write_text('half')\n os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", killed, tmp_path / "a"], check=True, cwd=ROOT)

@@ -14,7 +14,7 @@ import trainmod
 from tests.support import ROOT
 from tests.unit.small_model import Small, X, Y, snapshot, start
 from trainmod import ArtifactError, InputError, load_checkpoint, optim, save_checkpoint
-from trainmod.formats import checkpoint_file
+from trainmod.io import checkpoint_file
 
 
 @pytest.fixture

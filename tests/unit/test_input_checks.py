@@ -7,8 +7,8 @@ import pytest
 from tests.unit.test_manifest import METHOD
 from trainmod import ArtifactError, InputError
 from trainmod.arrays import ALIGNMENT, address, aligned_zeros, convert, outputs_named
-from trainmod.inputs import InputChecker
-from trainmod.signature import check_tables
+from trainmod.module.inputs import InputChecker
+from trainmod.module.signature import check_tables
 
 
 def check(x_shape, labels, **changes):

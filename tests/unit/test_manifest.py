@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainmod import ArtifactError
-from trainmod.formats import manifest
-from trainmod.formats.manifest import IndexRange, Manifest, MethodManifest, Port
+from trainmod.module import manifest
+from trainmod.module.manifest import IndexRange, Manifest, MethodManifest, Port
 
 METHOD = MethodManifest(
     inputs=(Port("x", ("n", ("*", 2, "n")), "float32"), Port("étiquette", ("n",), "int64")),

@@ -15,17 +15,13 @@ import trainmod
 from tests.support import ROOT, SUFFIXES, sealed
 from tests.unit import onnx_programs as programs
 from trainmod import ArtifactError, InputError
-from trainmod.backends import ort_session
-from trainmod.backends.ort_runtime import runtime
-from trainmod.formats import (
-    atomic,
-    blob,
-    checksum,
-    onnx_file,
-    onnx_wire,
-    ort_checkpoint,
-    ort_folder,
-)
+from trainmod.backends.onnxruntime import session as ort_session
+from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
+from trainmod.backends.onnxruntime.format import folder as ort_folder
+from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.backends.onnxruntime.format import wire as onnx_wire
+from trainmod.backends.onnxruntime.runtime import runtime
+from trainmod.io import atomic, blob, checksum
 
 WRITERS = {"onnxruntime": onnx_file.write, "onnxruntime-training": ort_folder.write}
 BATCH = programs.batch()

@@ -9,7 +9,7 @@ import pytest
 import trainmod
 from tests.support import ROOT
 from tests.unit.onnx_programs import required
-from trainmod.backends import ort_runtime
+from trainmod.backends.onnxruntime import runtime as ort_runtime
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -68,7 +68,7 @@ def test_training_imports_neither_torch_nor_onnx_and_leaves_both_importable():
         "assert not {'torch', 'onnx'} & set(sys.modules)\n"
         "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"
         "import onnx\n"
-        "assert onnx.ModelProto is trainmod.formats.onnx_proto.ModelProto\n"
+        "assert onnx.ModelProto is trainmod.backends.onnxruntime.format.proto.ModelProto\n"
     )
     if ort_runtime.problem(training=True) is None and importlib.util.find_spec("torch"):
         script += "from onnxruntime.training import api, artifacts\n"

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import trainmod
 from tests.support import ROOT
 from tests.unit import onnx_programs as programs
-from trainmod.backends import ort_runtime, ort_session
-from trainmod.formats import onnx_file
+from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime import session as ort_session
+from trainmod.backends.onnxruntime.format import single_file as onnx_file
 
 FORKING = """
 import gc, os, signal, sys

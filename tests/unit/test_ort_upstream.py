@@ -14,9 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 import trainmod
 from tests.unit import onnx_programs as programs
 from trainmod import ArtifactError, InputError, OrtArtifacts
-from trainmod.backends.ort_runtime import runtime
-from trainmod.formats import ort_checkpoint, ort_folder
-from trainmod.formats.blob import Blob
+from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
+from trainmod.backends.onnxruntime.format import folder as ort_folder
+from trainmod.backends.onnxruntime.runtime import runtime
+from trainmod.io.blob import Blob
 
 VOCABULARY, WIDTH, CLASSES = 7, 4, 3
 

@@ -10,7 +10,9 @@ import torch
 import trainmod
 from tests.unit.small_model import Small, X, Y
 from trainmod import ArtifactError
-from trainmod.formats import atomic, onnx_wire, ort_checkpoint
+from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
+from trainmod.backends.onnxruntime.format import wire as onnx_wire
+from trainmod.io import atomic
 
 
 class Wide(torch.nn.Linear):
@@ -28,7 +30,7 @@ def export_wide(path):
 def side_files(monkeypatch):
     monkeypatch.setattr(onnx_wire, "INLINE_LIMIT", 3000)
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 3000)
-    monkeypatch.setattr("trainmod.exporter.executorch.EXTERNAL_ABOVE", 3000)
+    monkeypatch.setattr("trainmod.backends.executorch.lower.EXTERNAL_ABOVE", 3000)
 
 
 def two_files(folder):

@@ -20,11 +20,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from trainmod.errors import ArtifactError, BackendUnavailableError, InputError
-from trainmod.formats.artifact_files import ArtifactFiles, note_read
-from trainmod.formats.atomic import as_path
-from trainmod.module import TrainingModule
-from trainmod.signature import quoted
+from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, quoted
+from trainmod.io.artifact_files import ArtifactFiles, note_read
+from trainmod.io.atomic import as_path
+from trainmod.module.training_module import TrainingModule
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -62,9 +61,9 @@ class Backend:
 BACKENDS = {
     "executorch": Backend("executorch", "a .pte file", ("data",)),
     "onnxruntime-training": Backend(
-        "ort_training", "a folder of ONNX Runtime training artifacts", ("providers",)
+        "onnxruntime.training", "a folder of ONNX Runtime training artifacts", ("providers",)
     ),
-    "onnxruntime": Backend("ort", "an .onnx file", ("providers",)),
+    "onnxruntime": Backend("onnxruntime.plain", "an .onnx file", ("providers",)),
 }
 
 _LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."

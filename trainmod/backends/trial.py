@@ -23,7 +23,7 @@ from trainmod.arrays import Array
 from trainmod.backends import trial_worker
 from trainmod.backends.trial_worker import Call, Request
 from trainmod.errors import ArtifactError
-from trainmod.module import TrainingModule
+from trainmod.module.training_module import TrainingModule
 
 # A call has hung once it takes this long, and this much more for each byte that it works on.
 SECONDS = 30.0

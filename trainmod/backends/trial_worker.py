@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from trainmod.arrays import Array
-from trainmod.module import TrainingModule
+from trainmod.module.training_module import TrainingModule
 
 # A trial's exit statuses; any other is a crash. HUNG is the one that faulthandler exits with.
 RETURNED, CALL_RAISED, LOAD_RAISED, HUNG = 70, 71, 72, 1

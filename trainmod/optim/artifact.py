@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from trainmod.errors import ArtifactError, InputError
-from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.module import TrainingModule
+from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.training_module import TrainingModule
 from trainmod.optim import checks
 from trainmod.optim.adam import AdamW, LateDecayAdamW, UncorrectedAdamW
 from trainmod.optim.base import Optimizer, Rate

@@ -12,15 +12,14 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from trainmod.arrays import aligned_zeros
-from trainmod.errors import InputError
-from trainmod.formats.optimizer_record import OptimizerRecord
+from trainmod.errors import InputError, quoted
 from trainmod.interrupts import Call, assignment, commit
+from trainmod.module.optimizer_record import OptimizerRecord
 from trainmod.optim import checks, ort_record
 from trainmod.optim.blockwise import Floats
 from trainmod.optim.fused import FusedUpdate, Update
 from trainmod.optim.gradients import clipped
 from trainmod.optim.schedules import Schedule
-from trainmod.signature import quoted
 
 Rate: TypeAlias = float | Schedule
 Options: TypeAlias = dict[str, Any]

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from trainmod.arrays import as_array
-from trainmod.errors import InputError
-from trainmod.module import TrainingModule
+from trainmod.errors import InputError, quoted
+from trainmod.module.training_module import TrainingModule
 from trainmod.optim.blockwise import Floats
-from trainmod.signature import quoted
 
 
 def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:

@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trainmod.cores import usable_cores
-from trainmod.errors import InputError
+from trainmod.errors import InputError, quoted
 from trainmod.interrupts import Call, assignment, commit
 from trainmod.optim import checks
 from trainmod.optim.blockwise import Floats, blockwise
-from trainmod.signature import quoted
 
 try:
     from trainmod.optim import _kernel

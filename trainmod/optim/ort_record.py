@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainmod.errors import InputError
-from trainmod.formats.optimizer_record import OptimizerRecord
+from trainmod.module.optimizer_record import OptimizerRecord
 
 
 def record(optimizer: Any) -> OptimizerRecord:

@@ -13,7 +13,7 @@ import numpy as np
 
 from trainmod.arrays import Array, as_array
 from trainmod.errors import InputError
-from trainmod.signature import TensorSpec
+from trainmod.module.signature import TensorSpec
 
 _END = object()
 

@@ -12,14 +12,13 @@ from typing import Any
 
 from trainmod import checkpoint as checkpoints
 from trainmod.arrays import Array
-from trainmod.errors import ArtifactError, InputError, StateError
-from trainmod.formats.atomic import as_path
+from trainmod.errors import ArtifactError, InputError, StateError, quoted
 from trainmod.interrupts import is_interrupt, snapshot
-from trainmod.module import TrainingModule
+from trainmod.io.atomic import as_path
+from trainmod.module.training_module import TrainingModule
 from trainmod.optim import checks
 from trainmod.optim.base import Optimizer
 from trainmod.optim.gradients import GradientAccumulator, norm, scale_to
-from trainmod.signature import quoted
 from trainmod.trainer.batches import Arrays, Batches, fixed_rows, holds_arrays
 from trainmod.trainer.interrupts import Interrupts
 from trainmod.trainer.position import Position

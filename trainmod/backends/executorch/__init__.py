@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from trainmod.backends.executorch import versions
 from trainmod.backends.executorch.foreign import ForeignModule
-from trainmod.backends.executorch.native import NativeModule
+from trainmod.backends.executorch.format import container, external, ours, weight_names
+from trainmod.backends.executorch.own import NativeModule
 from trainmod.errors import ArtifactError
-from trainmod.formats import checksum, manifest
-from trainmod.formats.artifact_files import note_read
-from trainmod.formats.pte import container, external, ours, weight_names
-from trainmod.module import TrainingModule
+from trainmod.io import checksum
+from trainmod.io.artifact_files import note_read
+from trainmod.module import manifest
+from trainmod.module.training_module import TrainingModule
 
 if TYPE_CHECKING:
     from trainmod.backends import Options

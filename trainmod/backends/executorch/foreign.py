@@ -10,15 +10,15 @@ import numpy as np
 
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.executorch import runtime
-from trainmod.backends.executorch.native import write
+from trainmod.backends.executorch.format import aliases, container, ours, schema, tables
+from trainmod.backends.executorch.own import write
 from trainmod.backends.executorch.runtime import Pool, Program
 from trainmod.backends.trial import Trial
 from trainmod.errors import ArtifactError
-from trainmod.formats.flatbuffer import Table
-from trainmod.formats.manifest import MethodManifest
-from trainmod.formats.optimizer_record import OptimizerRecord
-from trainmod.formats.pte import aliases, container, ours, schema, tables
-from trainmod.module import TrainingModule
+from trainmod.io.flatbuffer import Table
+from trainmod.module.manifest import MethodManifest
+from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.training_module import TrainingModule
 
 
 class _Step:

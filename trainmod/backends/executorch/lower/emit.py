@@ -1,0 +1,261 @@
+"""One graph as an ExecuTorch execution plan."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmod.arrays import Array
+from trainmod.backends.executorch.format import ours, schema, weight_names
+from trainmod.backends.executorch.format.container import Pte
+from trainmod.backends.executorch.lower import kernels, memory, xnnpack
+from trainmod.backends.executorch.lower import own_primitives as own
+from trainmod.backends.executorch.lower.kernels import Kernel
+from trainmod.backends.executorch.lower.memory import Place
+from trainmod.backends.executorch.lower.sizes import Sizes
+from trainmod.backends.executorch.lower.xnnpack import Node
+from trainmod.extents import Extent
+from trainmod.io.flatbuffer import Table
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
+from trainmod.ir.value import Value
+
+_PRIMITIVES = {"+": "add", "*": "mul", "//": "floordiv", "%": "mod"}
+_PRIMITIVES |= {"max": "sym_max", "min": "sym_min"}
+_SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
+_EVERY_OUTPUT = -1
+
+
+class Store:
+    """The data that a program's plans share, each piece once."""
+
+    def __init__(self, state: Mapping[str, Array]) -> None:
+        self.pte = Pte()
+        self.state = state
+        # FQN -> its index among the mutable blocks, and its offset in the arena.
+        self.slots: dict[str, tuple[int, int]] = {}
+        self._blocks: dict[Hashable, tuple[Array, memoryview]] = {}
+        self._constants: dict[int, int] = {}
+        self._keys: dict[int, str] = {}
+        self._payloads: dict[bytes, int] = {}
+        offset = memory.START
+        for fqn, array in state.items():
+            self.slots[fqn] = len(self.pte.mutable), offset
+            self.pte.mutable.append(_bytes_of(array))
+            offset += memory.aligned(array.nbytes + 1)
+
+    def _block(self, array: Array) -> memoryview:
+        key = array.tobytes() if array.nbytes <= 256 else id(array)
+        if key not in self._blocks:
+            self._blocks[key] = array, _bytes_of(array)
+        return self._blocks[key][1]
+
+    def constant(self, array: Array) -> int:
+        block, constants = self._block(array), self.pte.constants
+        if self._constants.setdefault(id(block), len(constants)) == len(constants):
+            constants.append(block)
+        return self._constants[id(block)]
+
+    def key(self, array: Array) -> str:
+        block = self._block(array)
+        key = self._keys.setdefault(id(block), weight_names.numbered(len(self._keys)))
+        self.pte.named[key] = block
+        return key
+
+    def payload(self, data: bytes) -> int:
+        if self._payloads.setdefault(data, len(self.pte.payloads)) == len(self.pte.payloads):
+            self.pte.payloads.append(data)
+        return self._payloads[data]
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Emitter:
+    """Emits the instructions of `graph`, with the values in `fixed` at the places given."""
+
+    def __init__(
+        self,
+        store: Store,
+        sizes: Sizes,
+        inputs: Sequence[Value],
+        graph: Graph,
+        fixed: Mapping[Value, Place],
+    ) -> None:
+        self._store, self._sizes = store, sizes
+        self._values: list[Table] = []
+        self._instructions: list[Table] = []
+        self._operators: dict[str, int] = {}
+        self._delegates: list[Table] = []
+        self._known: dict[Hashable, int] = {}
+        # For each instruction, a bit for each result that needs it.
+        self.serves: list[int] = []
+
+        steps, results = memory.schedule(inputs, graph), graph.results
+        calls = {value: kernels.choose(value, sizes) for value in steps if _computes(value)}
+        states = {x: (ours.STATE, store.slots[x["name"]][1]) for x in steps if x.op is prims.STATE}
+        in_place = {value for value, call in calls.items() if call.in_place}
+        self._places = memory.plan(steps, results, {**fixed, **states}, in_place, sizes)
+
+        self._inputs = [self.tensor(x) for x in inputs]
+        self._read_symbols(inputs)
+        serves = dict.fromkeys(steps, 0)
+        for position, result in enumerate(results):
+            serves[result] |= 1 << position
+        for value in reversed(steps):
+            for x in value.inputs:
+                serves[x] |= serves[value]
+        for value, call in calls.items():
+            if isinstance(call, Node):
+                self._call_node(call, value, serves[value])
+            else:
+                self._call_kernel(call, value, serves[value])
+
+    def plan(self, name: str, outputs: Sequence[int]) -> Table:
+        operators = [
+            dict(zip(("name", "overload"), operator.partition(".")[::2], strict=True))
+            for operator in self._operators
+        ]
+        return ours.make_plan(
+            name,
+            self._values,
+            self._inputs,
+            outputs,
+            self._instructions,
+            operators,
+            self._delegates,
+        )
+
+    def update(self, fqn: str, value: Value) -> None:
+        """Overwrite a buffer, once all that could fail or read it has run."""
+        buffer = self.state(fqn)
+        self._emit("aten::copy_", [buffer, self.tensor(value), self._argument(False), buffer])
+
+    def state(self, fqn: str) -> int:
+        if ("state", fqn) not in self._known:
+            array, (index, offset) = self._store.state[fqn], self._store.slots[fqn]
+            tensor = _tensor(array.shape, array.dtype, (ours.STATE, offset), fqn)
+            self._known["state", fqn] = self._add("Tensor", tensor | {"data_buffer_idx": index})
+        return self._known["state", fqn]
+
+    def tensor(self, value: Value) -> int:
+        if value.op is prims.STATE:
+            return self.state(value["name"])
+        root, static = memory.origin(value), dims.is_static(*value.shape)
+        place, shape = self._places.get(value), self._sizes.shape(value)
+        index = (
+            self._store.constant(root["array"]) if root.op is prims.CONSTANT and static else None
+        )
+        # A tensor of fixed shape is only a description of memory, which any equal one can serve as.
+        key: Hashable = (place, index, shape, value.dtype) if static else value
+        name = ours.input_name(value["name"]) if value.op is prims.INPUT else None
+        key = name or key
+        if key not in self._known:
+            if place and place[0] == ours.STATE:
+                self._declare_weight_under(value)
+            tensor = _tensor(shape, value.dtype, place, name) | {"data_buffer_idx": index}
+            tensor["shape_dynamism"] = None if static else schema.BOUNDED
+            self._known[key] = self._add("Tensor", tensor)
+        return self._known[key]
+
+    def _declare_weight_under(self, view: Value) -> None:
+        """A view has no first values of its own, so the plan must also list the whole weight."""
+        while view.op is not prims.STATE:
+            view = view.inputs[0]
+        self.state(view["name"])
+
+    def _add(self, kind: str, value: Table) -> int:
+        self._values.append({"val": (kind, value)})
+        return len(self._values) - 1
+
+    def _argument(self, argument: Any) -> int:
+        if isinstance(argument, Value):
+            return self.tensor(argument)
+        if isinstance(argument, tuple | list):
+            kind = "IntList" if isinstance(argument, tuple) else "TensorList"
+            fields: Table = {"items": tuple(map(self._argument, argument))}
+        elif argument is None:
+            kind, fields = "Null", {}
+        elif type(argument) in _SCALARS:
+            kind, fields = _SCALARS[type(argument)], {"value": argument}
+        else:
+            return self._extent(dims.to_extent(dims.dim(argument)))
+        key = kind, repr(fields)
+        if key not in self._known:
+            self._known[key] = self._add(kind, fields)
+        return self._known[key]
+
+    def _read_symbols(self, inputs: Sequence[Value]) -> None:
+        for x in inputs:
+            for axis, size in enumerate(x.shape):
+                symbol = dims.to_extent(size)
+                if isinstance(symbol, str):
+                    if ("size", symbol) not in self._known:
+                        bound = {"value": self._sizes.bound(size)}
+                        self._known["size", symbol] = self._add("Int", bound)
+                    args = [self.tensor(x), self._argument(axis), self._known["size", symbol]]
+                    self._emit("aten::sym_size.int", args)
+
+    def _extent(self, extent: Extent) -> int:
+        if isinstance(extent, int):
+            return self._argument(extent)
+        if isinstance(extent, tuple) and ("size", extent) not in self._known:
+            operands = [self._extent(operand) for operand in extent[1:]]
+            self._known["size", extent] = result = self._add("Int", {"value": 0})
+            self._emit(f"executorch_prim::{_PRIMITIVES[extent[0]]}.Scalar", [*operands, result])
+        return self._known["size", extent]
+
+    def _emit(self, operator: str, args: list[int], serves: int = _EVERY_OUTPUT) -> None:
+        index = self._operators.setdefault(operator, len(self._operators))
+        self._instructions.append({"instr_args": ("KernelCall", {"index": index, "args": args})})
+        self.serves.append(serves)
+
+    def _call_kernel(self, kernel: Kernel, value: Value, serves: int) -> None:
+        args = [self._argument(argument) for argument in (*kernel.args, value)]
+        if "::" in kernel.name:
+            self._emit(kernel.name, args, serves)
+        else:  # an ATen kernel also takes a place for what it returns
+            returned = (
+                self._argument([value.inputs[1], value]) if value.op is own.TOPK_INTO else args[-1]
+            )
+            self._emit(f"aten::{kernel.name}", [*args, returned], serves)
+
+    def _call_node(self, node: Node, value: Value, serves: int) -> None:
+        keys = tuple(self._store.key(weight["array"]) for weight in node.weights)
+        types = tuple((x.shape, x.dtype) for x in (*node.operands, *node.weights, value))
+        identity = (node.kind, *node.fields.items(), node.bounds, node.on_bits, types, keys)
+        if identity not in self._known:
+            index = self._store.payload(xnnpack.payload(node, value, self._sizes.shape, keys))
+            self._known[identity] = len(self._delegates)
+            self._delegates.append(
+                {
+                    "id": "XnnpackBackend",
+                    "processed": {"location": schema.IN_SEGMENT, "index": index},
+                    "compile_specs": [{"key": ours.WEIGHT_KEY, "value": k.encode()} for k in keys],
+                }
+            )
+        args = [self.tensor(x) for x in (*node.operands, value)]
+        call = {"index": self._known[identity], "args": args}
+        self._instructions.append({"instr_args": ("DelegateCall", call)})
+        self.serves.append(serves)
+
+
+def _computes(value: Value) -> bool:
+    """Whether `value` needs an instruction. A view does only to learn its size."""
+    if value.op in (prims.INPUT, prims.STATE, prims.CONSTANT, own.ASSEMBLE, own.EMPTY):
+        return False
+    return memory.offset_in_input(value) is None or not dims.is_static(*value.shape)
+
+
+def _tensor(shape: Sequence[int], dtype: Any, place: Place | None, name: str | None) -> Table:
+    return {
+        "scalar_type": schema.SCALAR_TYPES[dtype],
+        "sizes": shape,
+        "dim_order": tuple(range(len(shape))),
+        "allocation_info": place and schema.allocation(*place),
+        "extra_tensor_info": name and {"fully_qualified_name": name},
+    }

@@ -1,0 +1,228 @@
+"""What runs each operator: an XNNPACK node where one is faster and as exact, else a kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from trainmod.backends.executorch.lower import own_primitives as own
+from trainmod.backends.executorch.lower.memory import offset_in_input
+from trainmod.backends.executorch.lower.sizes import Sizes
+from trainmod.backends.executorch.lower.xnnpack import KEEP_DIMS, MAX_RANK, TRANSPOSE_WEIGHTS, Node
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import BOOL, FLOAT, Value
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A call of `name` on `args`, and then on the result.
+
+    Among the arguments a tuple is a list of sizes, and a list is one of tensors.
+    """
+
+    name: str
+    args: tuple[Any, ...]
+    in_place: bool = False
+
+
+# Not its square root, which gives NaN for infinity, its sine, which is poor for large angles, or
+# its logarithm, which is poor near 1.
+_UNARY_NODES = {
+    prims.NEG: "Negate",
+    prims.ABS: "Abs",
+    prims.FLOOR: "Floor",
+    prims.CEIL: "Ceiling",
+    prims.SIGMOID: "Sigmoid",
+    prims.TANH: "Tanh",
+    own.RAW_EXP: "Exp",
+}
+_BINARY_NODES = {
+    prims.ADD: "Add",
+    prims.SUB: "Subtract",
+    prims.MUL: "Multiply",
+    prims.DIV: "Div",
+    own.RAW_MAXIMUM: "Maximum",
+    own.RAW_MINIMUM: "Minimum",
+}
+_BITS_NODES = {
+    own.ADD_BITS: "Add",
+    own.SUB_BITS: "Subtract",
+    own.MUL_BITS: "Multiply",
+    own.MAXIMUM_BITS: "Maximum",
+    own.MINIMUM_BITS: "Minimum",
+}
+_BINARY_KERNELS = {
+    prims.MUL: "mul.out",
+    prims.DIV: "div.out",
+    prims.POW: "pow.Tensor_Tensor_out",
+    prims.MAXIMUM: "maximum.out",
+    prims.MINIMUM: "minimum.out",
+    prims.EQ: "eq.Tensor_out",
+    prims.LT: "lt.Tensor_out",
+    prims.LE: "le.Tensor_out",
+    prims.AND: "bitwise_and.Tensor_out",
+    prims.OR: "bitwise_or.Tensor_out",
+    prims.XOR: "bitwise_xor.Tensor_out",
+    own.FLOOR_DIVIDE: "floor_divide.out",
+}
+
+
+def choose(value: Value, sizes: Sizes) -> Node | Kernel:
+    if value.op is prims.SLICE and offset_in_input(value) is not None:
+        return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
+    node = _required_node(value)
+    if node is None and sizes.suits_xnnpack(value):
+        node = _faster_node(value)
+    return node or _kernel(value)
+
+
+def _required_node(value: Value) -> Node | None:
+    """The node of an operator that only XNNPACK runs."""
+    bounds = value.attrs.get("bounds")
+    match value.op, value.inputs:
+        case prims.MATMUL, [a, b]:
+            return Node(
+                "BatchMatMul", (a, b), {"flags": TRANSPOSE_WEIGHTS if value["transpose_b"] else 0}
+            )
+        case own.LINEAR, [x, *rest]:
+            fields = {"flags": 0 if value["transpose_b"] else TRANSPOSE_WEIGHTS}
+            if all(weight.op is prims.CONSTANT for weight in rest):
+                return Node("FullyConnected", (x,), fields, rest, bounds)
+            return Node("FullyConnected", value.inputs, fields, (), bounds)
+        case own.XNN_CONV, [x, weight, *bias]:
+            groups = value["groups"]
+            channels = {"group_in": weight.shape[3], "group_out": weight.shape[0] // groups}
+            window = _window(value, weight.shape[1:3]) | channels | {"groups": groups}
+            return Node("Conv", (x,), window, (weight, *bias), bounds)
+        case own.RAW_MAX_POOL, [x]:
+            return Node("MaxPool", (x,), _window(value, value["kernel"]))
+        case own.MASK_TO_BOOL, [x]:
+            return Node("Convert", (x,))
+        case own.MIDDLE_MEAN, [x]:
+            return Node("Mean", (x,), {"flags": KEEP_DIMS})
+        case op, operands if op in _BITS_NODES:
+            return Node(_BITS_NODES[op], operands, on_bits=True, in_place=True)
+        case (own.RAW_MAXIMUM | own.RAW_MINIMUM) as op, operands:
+            return Node(_BINARY_NODES[op], operands, in_place=True)
+    return None
+
+
+def _window(value: Value, kernel: tuple[int, int]) -> dict[str, Any]:
+    (top, bottom), (left, right) = value["padding"]
+    names = ("height", "width", "stride_h", "stride_w", "dilation_h", "dilation_w")
+    fields = dict(zip(names, (*kernel, *value["stride"], *value["dilation"]), strict=True))
+    return fields | {"top": top, "right": right, "bottom": bottom, "left": left}
+
+
+def _faster_node(value: Value) -> Node | None:
+    if value.dtype != FLOAT or value.rank > MAX_RANK:
+        return None
+    match value.op, value.inputs:
+        case op, [x] if op in _UNARY_NODES:
+            return Node(_UNARY_NODES[op], (x,), in_place=True)
+        case op, [a, b] if op in _BINARY_NODES:
+            return Node(_BINARY_NODES[op], (a, b), in_place=True)
+        case prims.GELU, [x] if not value["approximate"]:
+            return Node("Gelu", (x,), in_place=True)
+        case prims.CLAMP, [x] if value["low"] <= value["high"]:
+            return Node("Clamp", (x,), bounds=(value["low"], value["high"]), in_place=True)
+        case prims.SOFTMAX, [x]:
+            return Node("Softmax", (x,), in_place=True)
+        case prims.CAST, [x] if x.dtype.itemsize == 1:
+            return Node("Convert", (x,))
+        case own.COPY, [x]:
+            return Node("Copy", (x,))
+        case prims.TRANSPOSE, [x]:
+            return Node("Transpose", (x,), {"num_dims": x.rank, "perm": value["perm"]})
+        case prims.CONCAT, xs if len(xs) <= 5:
+            return Node(f"Concat{len(xs)}", xs, {"axis": value["axis"]})
+        case prims.PAD, [x] if all(dims.is_static(*pair) for pair in value["pads"]):
+            before, after = zip(*value["pads"], strict=True)
+            return Node("Pad", (x,), {"before": before, "after": after, "value": value["value"]})
+        case prims.SLICE, [x] if value["step"] == 1:
+            axis, start = value["axis"], value["start"]
+            if dims.is_static(start, value.shape[axis]):
+                # A size of 0 takes the whole axis.
+                offsets = tuple(start if i == axis else 0 for i in range(x.rank))
+                counts = tuple(value.shape[i] if i == axis else 0 for i in range(x.rank))
+                return Node(
+                    "Slice", (x,), {"num_dims": x.rank, "offsets": offsets, "sizes": counts}
+                )
+    return None
+
+
+def _kernel(value: Value) -> Kernel:
+    attrs = value.attrs
+    match value.op, value.inputs:
+        case prims.SIZE, _:
+            return Kernel("scalar_tensor.out", (attrs["extent"],))
+        case prims.ARANGE, _:
+            return Kernel("arange.out", (value.shape[0],))
+        case own.FILL, _:
+            return Kernel("full.out", (value.shape, attrs["value"]))
+        case prims.NOT, [x]:
+            return Kernel("logical_not.out", (x,))
+        case op, [x] if op in prims.UNARY:
+            return Kernel(f"{op}.out", (x,), in_place=True)
+        case prims.GELU, [x]:
+            return Kernel("gelu.out", (x, "tanh" if attrs["approximate"] else "none"))
+        case prims.CLAMP, [x]:
+            bounds = [None if math.isinf(attrs[end]) else attrs[end] for end in ("low", "high")]
+            return Kernel("clamp.out", (x, *bounds)) if bounds != [None] * 2 else _copy(x)
+        case (prims.ADD | prims.SUB) as op, [a, b]:
+            return Kernel(f"{op}.out", (a, b, 1), in_place=True)
+        case op, [a, b] if op in _BINARY_KERNELS:
+            return Kernel(_BINARY_KERNELS[op], (a, b), in_place=True)
+        case prims.WHERE, operands:
+            return Kernel("where.self_out", operands, in_place=True)
+        case prims.CAST, [x]:
+            return Kernel("_to_copy.out", (x, False, None))
+        case own.COPY, [x]:
+            return _copy(x)
+        case prims.SUM | prims.MEAN, [x]:
+            name = "sum.IntList_out" if value.op is prims.SUM else "mean.out"
+            return Kernel(name, (x, attrs["axes"], True, None))
+        case prims.AMAX | prims.AMIN, [x]:
+            return Kernel(f"{value.op}.out", (x, attrs["axes"], True))
+        case prims.PROD, [x]:
+            return Kernel("prod.int_out", (x, attrs["axes"][0], True, None))
+        case prims.ARGMAX, [x]:
+            return Kernel("argmax.out", (x, attrs["axis"], True))
+        case own.TOPK_INTO, [x, spare]:
+            return Kernel("topk.values", (x, value.shape[-1], x.rank - 1, True, True, spare))
+        case prims.CUMSUM, [x]:
+            return Kernel("cumsum.out", (x, attrs["axis"], None))
+        case prims.SOFTMAX | prims.LOG_SOFTMAX, [x]:
+            return Kernel(f"_{value.op}.out", (x, x.rank - 1, False))
+        case prims.RESHAPE | own.CHECKED, [x, *_]:
+            return Kernel("executorch_prim::et_view.default", (x, value.shape))
+        case prims.EXPAND, [x]:
+            return Kernel("expand_copy.out", (x, value.shape, False))
+        case prims.TRANSPOSE, [x]:
+            return Kernel("permute_copy.out", (x, attrs["perm"]))
+        case prims.SLICE, [x]:
+            axis, start, step = attrs["axis"], attrs["start"], attrs["step"]
+            end = dims.dim(start + value.shape[axis] * step)
+            return Kernel("slice_copy.Tensor_out", (x, axis, start, end, step))
+        case prims.CONCAT, xs:
+            return Kernel("cat.out", (list(xs), attrs["axis"]))
+        case prims.PAD, [x]:
+            pads = tuple(size for pair in reversed(attrs["pads"]) for size in pair)
+            kind = float if x.dtype == FLOAT else bool if x.dtype == BOOL else int
+            return Kernel("constant_pad_nd.out", (x, pads, kind(attrs["value"])))
+        case own.LOOKUP, [table, index]:
+            return Kernel("embedding.out", (table, index, -1, False, False))
+        case prims.TAKE, [x, index]:
+            return Kernel("index_select.out", (x, attrs["axis"], index))
+        case prims.GATHER, [x, index]:
+            return Kernel("gather.out", (x, attrs["axis"], index, False))
+        case prims.SCATTER, [x, index, source]:
+            name = "scatter_add.out" if attrs["add"] else "scatter.src_out"
+            return Kernel(name, (x, attrs["axis"], index, source), in_place=True)
+    raise NotImplementedError(f"{value.op} is not a primitive that ExecuTorch can run")
+
+
+def _copy(x: Value) -> Kernel:
+    return Kernel("clone.out", (x, None))

@@ -1,0 +1,79 @@
+"""One XNNPACK node as the payload of a delegate.
+
+Each node is a delegate of its own. A call costs about what a node inside a larger graph does, and
+the tensors between nodes stay in our plan: a reshape is free, and equal nodes share one delegate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainmod.backends.executorch.format import xnnpack
+from trainmod.io.flatbuffer import Table
+from trainmod.ir.value import Value
+
+MAX_RANK = 6
+TRANSPOSE_WEIGHTS, KEEP_DIMS = 0x1, 0x40
+
+_NO_ID = 2**32 - 1
+_INPUT, _OUTPUT = 1, 2
+_DATATYPES = {"float32": 1, "int8": 3, "uint8": 4, "bool": 4, "int32": 12}
+
+
+@dataclass(frozen=True)
+class Node:
+    """`kind` on `operands`, and then on `weights`, constants that are packed when it is loaded."""
+
+    kind: str
+    operands: Sequence[Value]
+    fields: Mapping[str, Hashable] = field(default_factory=dict)
+    weights: Sequence[Value] = ()
+    bounds: tuple[float, float] | None = None
+    # Whether it works on the bits of floats as if they were int32.
+    on_bits: bool = False
+    # Whether the result may be written over an operand of its own size.
+    in_place: bool = False
+
+
+def payload(
+    node: Node, result: Value, sizes: Callable[[Value], tuple[int, ...]], keys: Sequence[str]
+) -> bytes:
+    """The graph of `node` alone, whose weights are the named data `keys`."""
+    count = len(node.operands)
+    values = []
+    for index, x in enumerate((*node.operands, result, *node.weights)):
+        tensor = {
+            "datatype": _DATATYPES["int32" if node.on_bits else x.dtype.name],
+            "num_dims": x.rank,
+            "dims": sizes(x),
+            "constant": max(index - count, 0),
+            "external_id": index if index <= count else _NO_ID,
+            "flags": _INPUT if index < count else _OUTPUT if index == count else 0,
+            "id": index,
+        }
+        entry: tuple[str, Table] = ("Tensor", tensor)
+        if x.dtype.itemsize == 1:  # XNNPACK has bytes only as quantized numbers
+            unit = ("PerTensor", {"scale": 1.0, "zero_point": 0})
+            entry = ("Quantized", {"tensor": tensor, "quantization": unit})
+        values.append({"value": entry})
+    ids = [index for index in range(len(values)) if index != count]
+    fields: dict[str, Any] = {"c": _NO_ID} if node.kind in ("FullyConnected", "Conv") else {}
+    fields |= dict(zip("abcde", ids, strict=False)) | {"out": count, **node.fields}
+    bounds = node.bounds and {"low": node.bounds[0], "high": node.bounds[1]}
+    constants = [
+        {"offset": 2**64 - 1, "size": weight["array"].nbytes, "named_key": key}
+        for weight, key in zip(node.weights, keys, strict=True)
+    ]
+    return xnnpack.write(
+        {
+            "version": "0",
+            "nodes": [{"node": (node.kind, fields), "bounds": bounds}],
+            "values": values,
+            "num_externs": count + 1,
+            "input_ids": range(count),
+            "output_ids": [count],
+            "constants": [{}, *constants],
+        }
+    )

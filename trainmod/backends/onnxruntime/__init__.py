@@ -1,0 +1,1 @@
+"""The two backends on ONNX Runtime."""

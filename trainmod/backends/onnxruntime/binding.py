@@ -1,0 +1,75 @@
+"""Binding arrays in main memory to the inputs and outputs of an ONNX Runtime session."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainmod.arrays import Array, address
+from trainmod.backends.onnxruntime import runtime as ort_runtime
+
+
+class Binding:
+    """Uses only the runtime's public interface. A bound array must be kept alive by the caller."""
+
+    def __init__(self, session: Any) -> None:
+        # First, so that it is freed first: a device's buffers must not outlive their session.
+        self._binding = session.io_binding()
+        self._session = session
+        self._run_options = ort_runtime.runtime().RunOptions()
+        self._run_options.log_severity_level = 4
+
+    def input(self, name: str, array: Array) -> None:
+        """Bind an input. The CPU reads the array at each run; another device copies it now."""
+        self._binding.bind_input(name, "cpu", 0, array.dtype, array.shape, address(array))
+
+    def output(self, name: str, array: Array) -> None:
+        self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, address(array))
+
+    def unsized_output(self, name: str) -> None:
+        """Have the next run allocate this output."""
+        self._binding.bind_output(name, "cpu")
+
+    def run(self) -> None:
+        self._binding.synchronize_inputs()
+        self._session.run_with_iobinding(self._binding, self._run_options)
+        self._binding.synchronize_outputs()
+
+    def outputs(self) -> Any:
+        """The last run's values, in the order that their names were first bound in."""
+        return self._binding.get_outputs()
+
+
+class DirectBinding(Binding):
+    """Goes past the runtime's Python wrappers, which cost several microseconds a call. CPU only."""
+
+    def __init__(self, session: Any) -> None:
+        super().__init__(session)
+        self._native = self._binding._iobinding
+        self._run = session._sess.run_with_iobinding
+        self._cpu = ort_runtime.runtime().OrtDevice.make("cpu", 0)._get_c_device()
+
+    def input(self, name: str, array: Array) -> None:
+        self._native.bind_input(name, self._cpu, array.dtype, array.shape, address(array))
+
+    def output(self, name: str, array: Array) -> None:
+        self._native.bind_output(name, self._cpu, array.dtype, array.shape, address(array))
+
+    def unsized_output(self, name: str) -> None:
+        self._native.bind_output(name, self._cpu)
+
+    def run(self) -> None:
+        self._run(self._native, self._run_options)
+
+    def outputs(self) -> Any:
+        return self._native.get_outputs()
+
+
+def cpu_binding(session: Any) -> Binding:
+    """The direct binding, or the public one if this runtime's private names are different."""
+    try:
+        binding = DirectBinding(session)
+        binding.unsized_output(session.get_outputs()[0].name)
+        binding._native.clear_binding_outputs()
+    except (AttributeError, TypeError):
+        return Binding(session)
+    return binding

@@ -1,0 +1,140 @@
+"""Where the two ONNX Runtime backends differ: what they load and save."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainmod.arrays import Array
+from trainmod.backends import Options, OrtArtifacts, as_file
+from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime.foreign import artifacts as ort_foreign
+from trainmod.backends.onnxruntime.format import folder as ort_folder
+from trainmod.backends.onnxruntime.format import optimizer as ort_optimizer
+from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.backends.onnxruntime.format.proto import ModelProto
+from trainmod.backends.onnxruntime.module import OrtModule
+from trainmod.backends.trial import Trial
+from trainmod.errors import BackendUnavailableError, InputError
+from trainmod.io import atomic
+from trainmod.io.blob import MAP_ABOVE
+from trainmod.module.optimizer_record import OptimizerRecord
+
+
+class OnnxFileModule(OrtModule):
+    _backend = "onnxruntime"
+
+    def __init__(self, source: Path | bytes, options: Options) -> None:
+        super().__init__(onnx_file.read(source), options)
+
+    def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
+        self._check_files()
+        with atomic.staged(path) as staged:
+            onnx_file.rewrite(self._program, staged)
+
+
+class OrtFolderModule(OrtModule):
+    _backend = "onnxruntime-training"
+    _saves_optimizer = True
+
+    def __init__(self, source: Path | OrtArtifacts, options: Options) -> None:
+        self._folder = ort_folder.read(source if isinstance(source, Path) else _files(source))
+        super().__init__(self._folder.program, options)
+        self._trial: Trial | None = None
+        if self._program.foreign:
+            self._load_foreign(source, options)
+
+    def _load_foreign(self, source: Path | OrtArtifacts, options: Options) -> None:
+        if (problem := ort_runtime.problem(training=True)) is not None:
+            raise BackendUnavailableError(
+                "another tool wrote these training artifacts, so they need the gradient operators "
+                f"of ONNX Runtime's training build, but {problem} Or export the model with "
+                "trainmod.export, whose files run on any build."
+            )
+        program = self._program
+        if options.seed is not None:
+            ort_foreign.seed_dropout(program.training[ort_foreign.METHOD].model, options.seed)
+        # With no checksum to go by, only the runtime can tell whether the graph is sound.
+        size = sum(array.nbytes for array in (program.state | program.constants).values())
+        self._trial = Trial(
+            str(source) if isinstance(source, Path) else "the given set of training artifacts",
+            OrtFolderModule,
+            (self._lasting_source(source, size), options),
+            import_runtime=ort_runtime.runtime,
+            size=size + sum(map(len, self._folder.models.values())),
+        )
+        self._trial.load()
+        self._prepare_step(ort_foreign.METHOD)
+
+    def _lasting_source(self, source: Path | OrtArtifacts, size: int) -> OrtArtifacts:
+        """The artifacts for a trial, which may come after a small model's files have gone."""
+        checkpoint = (
+            source / ort_folder.CHECKPOINT
+            if isinstance(source, Path)
+            else as_file(source.checkpoint, "checkpoint")
+        )
+        if isinstance(checkpoint, Path):
+            checkpoint = checkpoint.resolve()
+            if size <= MAP_ABOVE and not os.path.exists(f"{checkpoint}.data"):
+                checkpoint = checkpoint.read_bytes()
+        models = self._folder.models
+        return OrtArtifacts(
+            checkpoint=checkpoint,
+            training_model=models[ort_folder.TRAINING],
+            eval_model=models.get(ort_folder.EVAL),
+        )
+
+    def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        if self._trial:
+            self._trial.step(self, method, inputs)
+        return super()._step(method, inputs)
+
+    def _infer(
+        self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
+    ) -> Sequence[Array]:
+        if self._trial:
+            self._trial.infer(self, method, inputs, outputs)
+        return super()._infer(method, inputs, outputs)
+
+    def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> None:
+        if self._trial:  # the export may load the eval graph, which a trial without a batch does
+            self._trial.infer(self, method, {}, outputs)
+        super()._export_inference(path, method, outputs)
+
+    def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
+        self._check_files()
+        for fqn, moment in optimizer.first_moments.items() if optimizer else ():
+            if fqn not in self._folder.trained or moment.shape != self._arrays[fqn].shape:
+                raise InputError(
+                    f"the optimizer has state for {fqn!r} with shape {moment.shape}, which is not "
+                    "a trained weight of this module. Pass this module's own optimizer."
+                )
+        with atomic.staged(path) as staged:
+            ort_folder.rewrite(self._folder, staged, optimizer)
+
+    def _artifact_optimizer(self) -> OptimizerRecord | None:
+        self._check_open()
+        data = self._folder.models.get(ort_folder.OPTIMIZER)
+        if data is None:
+            return None
+        for blob in self._folder.optimizer_blobs:
+            blob.check_unchanged()
+        state = self._folder.optimizer_state
+        return ort_optimizer.describe(ModelProto.FromString(data), state, ort_folder.OPTIMIZER)
+
+    def _release(self) -> None:
+        super()._release()
+        del self._folder, self._trial
+
+
+def _files(artifacts: OrtArtifacts) -> dict[str, Path | bytes]:
+    files = {
+        ort_folder.CHECKPOINT: as_file(artifacts.checkpoint, "checkpoint"),
+        ort_folder.TRAINING: as_file(artifacts.training_model, "training_model"),
+    }
+    if artifacts.eval_model is not None:
+        files[ort_folder.EVAL] = as_file(artifacts.eval_model, "eval_model")
+    if artifacts.optimizer_model is not None:
+        files[ort_folder.OPTIMIZER] = as_file(artifacts.optimizer_model, "optimizer_model")
+    return files

@@ -1,0 +1,1 @@
+"""Training artifacts that other tools wrote."""

@@ -1,0 +1,29 @@
+"""The lowering to ONNX, which both ONNX Runtime backends share."""
+
+from __future__ import annotations
+
+from trainmod.backends.onnxruntime.format.graphs import MethodGraphs, OnnxProgram
+from trainmod.backends.onnxruntime.lower.builder import Names
+from trainmod.backends.onnxruntime.lower.graph import lower_graph
+from trainmod.errors import ExportError
+from trainmod.ir.program import Program
+
+
+def lower(program: Program) -> OnnxProgram:
+    input_names = {x["name"] for method in program.methods.values() for x in method.inputs}
+    for name in input_names & program.state.keys():
+        raise ExportError(
+            f"{name!r} is the name of both an input and a weight, and an ONNX graph has one set of "
+            "names for the two. Rename that parameter of forward."
+        )
+    names = Names(reserved=input_names | program.state.keys())
+    methods = {}
+    for name, method in program.methods.items():
+        described = program.manifest.methods[name]
+        own = described.parameters + described.buffers
+        training, evaluation = (
+            lower_graph(name, method, graph, own, program.state, names)
+            for graph in (method.training, method.evaluation)
+        )
+        methods[name] = MethodGraphs(training, evaluation)
+    return OnnxProgram(program.manifest, methods, program.state, names.constants)

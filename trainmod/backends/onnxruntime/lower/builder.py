@@ -1,0 +1,91 @@
+"""Writing ONNX nodes: their names, their constants, and sizes that are known only at run time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trainmod.arrays import Array
+from trainmod.extents import Extent
+from trainmod.ir import dims
+from trainmod.ir.value import INT
+
+_ARITHMETIC = {"+": "Add", "*": "Mul", "%": "Mod", "max": "Max", "min": "Min"}
+
+
+class Names:
+    """The names and constants of all of a program's graphs."""
+
+    def __init__(self, reserved: Set[str]) -> None:
+        self.constants: dict[str, Array] = {}
+        self._reserved = reserved
+        self._numbers = itertools.count()
+        self._known: dict[Any, str] = {}
+
+    def fresh(self) -> str:
+        return f"/{next(self._numbers)}"
+
+    def constant(self, array: Array, fqn: str | None = None) -> str:
+        small = fqn is None and array.nbytes <= 256
+        key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
+        if key not in self._known:
+            is_free = fqn is not None and fqn not in self._reserved and fqn not in self.constants
+            self._known[key] = fqn if fqn is not None and is_free else self.fresh()
+            self.constants[self._known[key]] = array
+        return self._known[key]
+
+
+class Builder:
+    def __init__(self, names: Names, symbol_sources: Mapping[str, tuple[str, int]]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.names = names
+        self._symbol_sources = symbol_sources
+        self._extents: dict[Extent, str] = {}
+
+    def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.nodes_of(op, inputs, 1, **attributes)[0]
+
+    def nodes_of(self, op: str, inputs: Iterable[str], count: int, **attributes: Any) -> list[str]:
+        outputs = [self.names.fresh() for _ in range(count)]
+        self.nodes.append(
+            onnx.helper.make_node(op, list(inputs), outputs, outputs[0], **attributes)
+        )
+        return outputs
+
+    def literal(self, value: Any, dtype: np.dtype[Any] = INT) -> str:
+        return self.names.constant(np.asarray(value).astype(dtype))
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self.node("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def vector(self, *sizes: dims.Dim) -> str:
+        if dims.is_static(*sizes):
+            return self.literal(sizes)
+        parts = [self._extent(dims.to_extent(size)) for size in sizes]
+        return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
+
+    def scalar(self, size: dims.Dim) -> str:
+        return (
+            self.literal(size) if dims.is_static(size) else self.node("Squeeze", self.vector(size))
+        )
+
+    def _extent(self, extent: Extent) -> str:
+        """As a vector of one entry."""
+        if isinstance(extent, int):
+            return self.literal([extent])
+        if extent not in self._extents:
+            if isinstance(extent, str):
+                source, axis = self._symbol_sources[extent]
+                name = self.node("Shape", source, start=axis, end=axis + 1)
+            else:
+                a, b = self._extent(extent[1]), self._extent(extent[2])
+                if extent[0] == "//":  # Div truncates, where Python rounds down
+                    name = self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)
+                else:
+                    name = self.node(_ARITHMETIC[extent[0]], a, b)
+            self._extents[extent] = name
+        return self._extents[extent]

@@ -1,0 +1,92 @@
+"""One graph as ONNX, with neighbouring primitives joined where one operator does both."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from trainmod.arrays import Array
+from trainmod.backends.onnxruntime.lower.builder import Builder, Names
+from trainmod.backends.onnxruntime.lower.operators import lower_value, product
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
+from trainmod.ir.ops import DType
+from trainmod.ir.program import JointMethod
+from trainmod.ir.value import Value
+
+
+def lower_graph(
+    title: str,
+    method: JointMethod,
+    graph: Graph,
+    own_state: Sequence[str],
+    state: Mapping[str, Array],
+    names: Names,
+) -> onnx.GraphProto:
+    b = Builder(names, method.symbol_sources())
+    sums, splits = _sums_of_products(graph), _splits(graph)
+    absorbed = {matmul for matmul, _ in sums.values()}
+    lowered: dict[Value, str] = {}
+    for value in graph:
+        if value in absorbed or value in lowered:
+            continue
+        if value in sums:
+            matmul, addend = sums[value]
+            lowered[value] = product(b, matmul, [lowered[x] for x in (*matmul.inputs, addend)])
+        elif value in splits:
+            parts, axis = splits[value], value["axis"]
+            inputs = lowered[value.inputs[0]], b.vector(*(part.shape[axis] for part in parts))
+            lowered |= zip(parts, b.nodes_of("Split", inputs, len(parts), axis=axis), strict=True)
+        else:
+            lowered[value] = lower_value(b, value, [lowered[x] for x in value.inputs])
+
+    outputs: dict[str, Value] = {}
+    for value in graph.results:
+        is_own = bool(value.inputs) and lowered[value] not in outputs
+        outputs[lowered[value] if is_own else b.node("Identity", lowered[value])] = value
+    read = [value["name"] for value in graph if value.op is prims.STATE]
+    return onnx.helper.make_graph(
+        b.nodes,
+        title,
+        [_port(x["name"], x.shape, x.dtype) for x in method.inputs]
+        + [_port(n, state[n].shape, state[n].dtype) for n in dict.fromkeys([*own_state, *read])],
+        [_port(name, value.shape, value.dtype) for name, value in outputs.items()],
+    )
+
+
+def _port(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
+    sizes = [size if dims.is_static(size) else str(size) for size in shape]
+    return onnx.helper.make_tensor_value_info(
+        name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
+    )
+
+
+def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
+    uses, found = graph.uses(), {}
+    for value in graph:
+        if value.op is prims.ADD and value.rank == 2:
+            for matmul, addend in (value.inputs, value.inputs[::-1]):
+                if matmul.op is prims.MATMUL and uses[matmul] == 1 and matmul.shape == value.shape:
+                    found[value] = (matmul, addend)
+    return found
+
+
+def _splits(graph: Graph) -> dict[Value, list[Value]]:
+    """The slices that together are all of one tensor."""
+    families = defaultdict(list)
+    for value in graph:
+        if value.op is prims.SLICE and value["step"] == 1:
+            families[value.inputs[0], value["axis"]].append(value)
+    found: dict[Value, list[Value]] = {}
+    for (whole, axis), slices in families.items():
+        parts, end = [], 0
+        for part in sorted(slices, key=lambda part: dims.example_of(part["start"])):
+            if part["start"] == end:
+                parts.append(part)
+                end += part.shape[axis]
+        if end == whole.shape[axis] and len(parts) > 1:
+            found |= dict.fromkeys(parts, parts)
+    return found

@@ -1,0 +1,163 @@
+"""What the two ONNX Runtime backends share: all but their files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends import Options
+from trainmod.backends.onnxruntime import process as ort_process
+from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import inference as onnx_inference
+from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
+from trainmod.backends.onnxruntime.session import Session, check_providers, chosen_devices
+from trainmod.errors import InputError, quoted
+from trainmod.io import atomic
+from trainmod.module.manifest import Port
+from trainmod.module.training_module import FrozenWeights, TrainingModule
+
+
+class OrtModule(TrainingModule):
+    """Runs a loaded program. Each session is made when it is first needed."""
+
+    def __init__(self, program: LoadedProgram, options: Options) -> None:
+        check_providers(options.providers)
+        self._program = program
+        self._options = options
+        self._steps: dict[str, tuple[Session, list[tuple[Array, Array]]]] = {}
+        self._inferences: dict[tuple[str, ...], tuple[Session, tuple[str, ...]]] = {}
+        self._needed: dict[tuple[str, ...], tuple[str, ...]] = {}
+        ort_process.holders.add(self)
+        self._frozen_hash = program.manifest.frozen_hash
+        state, methods = program.state, program.manifest.methods
+        joint: dict[str, list[Array | None]] = {}
+        for name, method in methods.items():
+            weights = [state[fqn] for fqn in method.parameters]
+            gradients = [aligned_zeros(weight.shape, weight.dtype) for weight in weights]
+            joint[name] = [*[None] * len(method.outputs), *gradients, *weights]
+        trained = {fqn for method in methods.values() for fqn in method.parameters}
+        buffers = {fqn: array for fqn, array in state.items() if fqn not in trained}
+        buffers |= {fqn: state[fqn] for method in methods.values() for fqn in method.buffers}
+        super().__init__(
+            program.manifest, joint, buffers, seed=options.seed, eval_inputs=program.eval_inputs
+        )
+        if chosen_devices(options):
+            self._lock = ort_process.device_lock
+
+    def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        session, updates = self._steps.get(method) or self._prepare_step(method)
+        outputs = session.run(inputs)
+        for buffer, value in updates:
+            buffer[...] = value
+        return outputs
+
+    def _prepare_step(self, name: str) -> tuple[Session, list[tuple[Array, Array]]]:
+        program, method = self._program, self._methods[name]
+        runnable = program.training[name]
+        filled = {tensor: method.gradients[fqn] for fqn, tensor in runnable.gradients.items()}
+        updates = []
+        for fqn, tensor in runnable.updates.items():
+            buffer = program.state[fqn]
+            filled[tensor] = aligned_zeros(buffer.shape, buffer.dtype)
+            updates.append((buffer, filled[tensor]))
+        outputs = {
+            runnable.outputs[port.name]: None if program.foreign else port
+            for port in method.manifest.outputs
+        }
+        session = Session(
+            program, name, runnable, method.manifest.inputs, outputs, filled, self._options
+        )
+        self._steps[name] = session, updates
+        return session, updates
+
+    def _infer(
+        self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
+    ) -> Sequence[Array]:
+        session, names = self._inference(method, outputs)
+        return session.run([inputs[name] for name in names])
+
+    def _inference(self, method: str, outputs: tuple[str, ...]) -> tuple[Session, tuple[str, ...]]:
+        key = (method, *outputs)
+        if key not in self._inferences:
+            program = self._program
+            runnable = program.evaluation[method]
+            known = () if program.foreign else program.manifest.methods[method].eval_outputs
+            ports = {port.name: port for port in known}
+            results = {runnable.outputs.get(name, name): ports.get(name) for name in outputs}
+            inputs = self._needed_ports(method, outputs)
+            session = Session(program, method, runnable, inputs, results, {}, self._options)
+            self._inferences[key] = session, tuple(port.name for port in inputs)
+        return self._inferences[key]
+
+    def _needed_ports(self, method: str, outputs: tuple[str, ...]) -> list[Port]:
+        needed = self._needs(method, outputs)
+        ports = self._program.eval_inputs.get(method, self._manifest.methods[method].inputs)
+        return [port for port in ports if port.name in needed]
+
+    def _needs(self, method: str, outputs: tuple[str, ...]) -> tuple[str, ...]:
+        if not self._program.foreign:
+            return super()._needs(method, outputs)
+        if outputs not in self._needed:
+            runnable = self._program.evaluation[method]
+            graph = runnable.model.graph
+            inner = [name for node in graph.node for name in node.output if name]
+            for name in outputs:
+                if name not in inner and name not in runnable.outputs:
+                    last = [name for name in reversed(inner) if not name.startswith("trainmod/")]
+                    raise InputError(
+                        f"the eval model has no tensor {name!r}. From the end, it computes "
+                        f"{quoted(last)}."
+                    )
+            _, needed = edit.upstream(graph, outputs)
+            self._needed[outputs] = tuple(name for name in runnable.inputs if name in needed)
+        return self._needed[outputs]
+
+    def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> None:
+        self._check_files()
+        ports = {port.name: port for port in self._manifest.methods[method].eval_outputs}
+        if not ports.keys() >= set(outputs):  # only the runtime knows an inner tensor's type
+            for found in self._inference(method, outputs)[0].session.get_outputs():
+                ports.setdefault(found.name, _port(found.name, found.type, found.shape))
+        with atomic.staged(path) as staged:
+            onnx_inference.write(
+                staged,
+                self._program,
+                method,
+                self._needed_ports(method, outputs),
+                [ports[name] for name in outputs],
+            )
+
+    def _frozen(self) -> FrozenWeights:
+        self._check_open()
+        if self._program.foreign and not self._frozen_hash:
+            import hashlib  # it brings in OpenSSL, which training does not need
+
+            self._check_files()
+            digest = hashlib.sha256()
+            for name, array in sorted(self._program.constants.items()):
+                digest.update(repr((name, array.dtype.name, array.shape)).encode())
+                digest.update(wire.raw(array).data)
+            self._frozen_hash = digest.hexdigest()
+        return super()._frozen()._replace(hash=self._frozen_hash)
+
+    def _check_files(self) -> None:
+        for blob in self._program.blobs:
+            blob.check_unchanged()
+
+    def _release(self) -> None:
+        self._forget_sessions()
+        del self._program
+
+    def _forget_sessions(self) -> None:
+        self._steps, self._inferences = {}, {}
+
+
+def _port(name: str, kind: str, shape: Sequence[int | str | None]) -> Port:
+    element = kind.removeprefix("tensor(").removesuffix(")")
+    dtype = {"float": "float32", "double": "float64"}.get(element, element)
+    if dtype not in edit.DTYPES.values():
+        raise InputError(f"{name!r} is a {kind}, not a tensor of numbers. Choose another output.")
+    extents = tuple(size or f"{name}[{axis}]" for axis, size in enumerate(shape))
+    return Port(name, extents, dtype)

@@ -1,0 +1,255 @@
+"""One ONNX Runtime session, bound to a module's own arrays."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends import Options
+from trainmod.backends.onnxruntime import errors as ort_errors
+from trainmod.backends.onnxruntime import process as ort_process
+from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
+from trainmod.backends.onnxruntime.foreign.guards import GUARD
+from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
+from trainmod.backends.onnxruntime.format.index_probes import add_probes
+from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto
+from trainmod.cores import usable_cores
+from trainmod.errors import BackendUnavailableError, InputError, quoted
+from trainmod.io.blob import SMALL, is_view
+from trainmod.module.manifest import Port
+
+_CPU = "CPUExecutionProvider"
+# Up to this size, copying to or from an array that stays bound is quicker than binding a new one.
+_COPY_BELOW = 64 << 10
+# Bytes of constants, and of those that are convolution weights.
+_PACK_UP_TO = 16 << 20
+_PACK_KERNELS_UP_TO = 128 << 20
+# Multiply-adds in an operator. Sharing out a smaller one costs more than it saves.
+_THREADS_PAY_ABOVE = 2_000_000
+
+
+def check_providers(providers: Sequence[Any] | None) -> None:
+    available = ort_runtime.runtime().get_available_providers()
+    for entry in providers or ():
+        has_options = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], dict)
+        name = entry[0] if has_options else entry
+        if not isinstance(name, str):
+            raise InputError(
+                f"each of providers must be a name or a (name, options) pair, but one is {entry!r}."
+            )
+        if name not in available:
+            raise BackendUnavailableError(
+                f"this ONNX Runtime has no provider {name!r}. Choose from {quoted(available)}, or "
+                "install a build that has it."
+            )
+
+
+def chosen_devices(options: Options) -> list[str]:
+    """The names of the chosen providers, other than the CPU's."""
+    names = [entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()]
+    return [name for name in names if name != _CPU]
+
+
+def _session_options(options: Options, grain: int | None) -> Any:
+    ort = ort_runtime.runtime()
+    settings = ort.SessionOptions()
+    fine_grained = grain is not None and grain < _THREADS_PAY_ABOVE
+    settings.intra_op_num_threads = 1 if fine_grained else options.threads or usable_cores()
+    settings.log_severity_level = 4  # a failure is raised, and need not be printed as well
+    # The nodes run in the file's order, and each tensor is freed after its last use. Planned reuse
+    # keeps tensors longer. A memory pattern saves an allocation a node, but is a second block
+    # beside what the first run used, so it suits only small tensors.
+    settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    settings.enable_mem_reuse = False
+    settings.enable_mem_pattern = fine_grained
+    # Threads that spin on after a run would take the cores from the optimizer.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return settings
+
+
+def _serialized(
+    program: LoadedProgram,
+    model: ModelProto,
+    needed: set[str],
+    inputs: Mapping[str, Port],
+    outputs: Sequence[str],
+) -> tuple[bytes, dict[str, Array]]:
+    """A pruned `model` made whole, and the `needed` weights that it takes as further inputs."""
+    constants = {name: array for name, array in program.constants.items() if name in needed}
+    inline = _initializers(model.graph, constants)
+    weights = program.state | constants
+    fed = {name: array for name, array in weights.items() if name in needed and name not in inline}
+    ports = dict(inputs) | {name: edit.array_port(name, array) for name, array in fed.items()}
+    model.graph.input.extend(edit.value_info(name, port) for name, port in ports.items())
+    for name in outputs:
+        model.graph.output.add(name=name)
+    for blob in program.blobs:
+        blob.check_unchanged()
+    data = b"".join(wire.pieces(model, inline))
+    for blob in program.blobs:
+        blob.evict()
+    return data, fed
+
+
+def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, Array]:
+    """The constants for the runtime to fold and pack. The rest are inputs, as trained weights are.
+
+    An initializer takes up to four times its size: it is copied, and packed once for each use.
+    """
+    if sum(array.nbytes for array in constants.values()) <= _PACK_UP_TO:
+        return constants
+    # Only with constant weights does a convolution get the runtime's blocked, fused kernels.
+    kernels = {name for node in graph.node if node.op_type == "Conv" for name in node.input[1:]}
+    if sum(constants[name].nbytes for name in kernels & constants.keys()) > _PACK_KERNELS_UP_TO:
+        kernels = set()
+    return {n: array for n, array in constants.items() if array.nbytes <= SMALL or n in kernels}
+
+
+def _open(model: bytes, options: Options, grain: int | None) -> Any:
+    ort = ort_runtime.runtime()
+    providers, devices = list(options.providers or [_CPU]), chosen_devices(options)
+    if devices:
+        ort_process.claim_devices()
+    try:
+        session = ort.InferenceSession(
+            model, _session_options(options, grain), providers=providers, enable_fallback=0
+        )
+    except Exception as error:
+        raise ort_errors.load_error(error, devices) from error
+    session._model_bytes = None  # kept only for a change of providers
+
+    # The runtime leaves out a provider whose libraries or device it cannot find.
+    if missing := [name for name in devices if name not in session.get_providers()]:
+        problem = f"ONNX Runtime could not start {quoted(missing)}. Check the device and its driver"
+        if len(missing) == len(providers):
+            raise BackendUnavailableError(f"{problem}, or leave providers= out to use the CPU.")
+        warnings.warn(f"{problem}. Using {quoted(session.get_providers())}.", stacklevel=2)
+    return session
+
+
+class Session:
+    """Computes `outputs` from `inputs`, and fills `filled`: tensor name -> array of ours.
+
+    An output's port is None if its shape is not known ahead.
+    """
+
+    def __init__(
+        self,
+        program: LoadedProgram,
+        method: str,
+        runnable: Runnable,
+        inputs: Sequence[Port],
+        outputs: Mapping[str, Port | None],
+        filled: Mapping[str, Array],
+        options: Options,
+    ) -> None:
+        names = [runnable.inputs[port.name] for port in inputs]
+        declared = dict(zip(names, inputs, strict=True))
+        on_device = bool(chosen_devices(options))
+        model, needed = edit.pruned(runnable.model, [*outputs, *filled])
+        probes = add_probes(model.graph, [*names, *program.state]) if on_device else {}
+        probed = {name: aligned_zeros((3,), np.int64) for name in probes}
+        self._probes = [(probes[name], array) for name, array in probed.items()]
+        filled = {**filled, **probed}
+        data, fed = _serialized(program, model, needed, declared, [*outputs, *filled])
+        session = _open(data, options, program.grains.get(method))
+        self._binding = Binding(session) if on_device else cpu_binding(session)
+        self.session = session
+        ort_process.sessions.add(self)
+        self._blobs = program.blobs if any(map(is_view, fed.values())) else []
+
+        self._bound = fed, filled  # a bound address does not keep its array alive
+        # Binding copies an input to a device. So frozen weights, which are bound once, stay there,
+        # and all that can change is bound for each run.
+        self._rebound = {name: fed[name] for name in program.state if on_device and name in fed}
+        for name, array in fed.items():
+            if name not in self._rebound:
+                self._binding.input(name, array)
+        self._staged_inputs: list[tuple[int, Array]] = []
+        self._other_inputs: list[tuple[int, str]] = []
+        for position, (name, port) in enumerate(declared.items()):
+            if on_device or (staging := _staging(port)) is None:
+                self._other_inputs.append((position, name))
+            else:
+                self._staged_inputs.append((position, staging))
+                self._binding.input(name, staging)
+        self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
+        for name, _, staging in self._outputs:  # first, so that their positions are known
+            if staging is None:
+                self._binding.unsized_output(name)
+            else:
+                self._binding.output(name, staging)
+        for name, array in filled.items():
+            self._binding.output(name, array)
+        self._all_staged = all(staging is not None for _, _, staging in self._outputs)
+        self._staged_outputs = [staging for _, _, staging in self._outputs if staging is not None]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """New arrays of the outputs."""
+        for blob in self._blobs:
+            blob.check_unchanged()
+        for position, bound in self._staged_inputs:
+            bound[...] = inputs[position]
+        for position, name in self._other_inputs:
+            self._binding.input(name, inputs[position])
+        for name in self._rebound:
+            self._binding.input(name, self._rebound[name])
+        fresh = None if self._all_staged else self._bind_outputs()
+        try:
+            self._binding.run()
+        except Exception as error:
+            raise ort_errors.run_error(error) from error
+        for node, probe in self._probes:
+            _check_probe(node, probe)
+        if fresh is None:
+            return [*map(np.ndarray.copy, self._staged_outputs)]
+        values = self._binding.outputs()
+        results = []
+        for position, (name, _, staging) in enumerate(self._outputs):
+            if name in fresh:
+                results.append(fresh[name])
+            else:
+                results.append(np.array(values[position].numpy() if staging is None else staging))
+        return results
+
+    def _bind_outputs(self) -> dict[str, Array]:
+        """Bind the outputs that have no staging array, and return the new arrays that took."""
+        fresh = {}
+        for name, port, staging in self._outputs:
+            if staging is not None:
+                continue
+            if port is not None and (shape := _fixed_shape(port)) is not None:
+                fresh[name] = np.empty(shape, port.dtype)
+                self._binding.output(name, fresh[name])
+            else:  # or the runtime would use the last run's tensor, whatever its shape
+                self._binding.unsized_output(name)
+        return fresh
+
+
+def _check_probe(node: str, probe: Array) -> None:
+    lowest, highest, size = probe.tolist()
+    if lowest < -size or highest >= size:
+        index = highest if highest >= size else lowest
+        if GUARD in node:
+            raise ort_errors.guard_error(index, size)
+        raise ort_errors.index_error("found after the run on the device")
+
+
+def _fixed_shape(port: Port) -> tuple[int, ...] | None:
+    shape = tuple(size for size in port.shape if isinstance(size, int))
+    return shape if shape == port.shape else None
+
+
+def _staging(port: Port | None) -> Array | None:
+    if port is None or (shape := _fixed_shape(port)) is None:
+        return None
+    small = math.prod(shape) * np.dtype(port.dtype).itemsize <= _COPY_BELOW
+    return aligned_zeros(shape, port.dtype) if small else None

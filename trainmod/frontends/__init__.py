@@ -1,0 +1,1 @@
+"""From another framework's model to the IR, one package a framework."""

@@ -1,0 +1,1 @@
+"""How each of torch's operators becomes primitives."""

@@ -1,0 +1,78 @@
+"""Convolutions, plain and transposed, in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainmod.frontends.torch.operators.rules.registry import Result, rule
+from trainmod.ir import convolution, dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.primitive import Primitive
+from trainmod.ir.value import FLOAT, Value
+from trainmod.ir.windows import Windows
+
+
+def windows_of(image: dims.Shape, places: dims.Shape, *options: Sequence[Any]) -> Windows:
+    """From kernel, stride, padding and dilation, each of which may be one number for all axes."""
+    rank = len(image)
+    return Windows(image, places, *(tuple(x) * (rank // len(x)) for x in options))
+
+
+def as_image_operator(
+    op: Primitive, inputs: list[Value], windows: Windows, channels: int, **attrs: Any
+) -> Value:
+    """The `conv` or `max_pool` primitive, which a pass expands unless a runtime can use it."""
+    lift = 2 - len(windows.image)
+    after = tuple(max(size, 0) for size in windows.overhang())
+    inputs = [ops.reshape(x, (*x.shape[:2], *(1,) * lift, *x.shape[2:])) for x in inputs]
+    shape = (inputs[0].shape[0], channels, *windows.places)
+    result = Value(
+        op,
+        inputs,
+        places=(1,) * lift + windows.places,
+        stride=(1,) * lift + windows.stride,
+        padding=((0, 0),) * lift + tuple(zip(windows.padding, after, strict=True)),
+        dilation=(1,) * lift + windows.dilation,
+        channels_last=False,
+        **attrs,
+    )
+    return ops.reshape(result, shape)
+
+
+def fits_image_operator(windows: Windows) -> bool:
+    return len(windows.image) <= 2 and dims.is_static(*windows.padding, *windows.overhang())
+
+
+def _forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    if fits_image_operator(windows):
+        return as_image_operator(prims.CONV, [x, weight], windows, weight.shape[0], groups=groups)
+    return convolution.forward(x, weight, windows, groups)
+
+
+@rule("convolution")
+def convolve(out: Result, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    *geometry, transposed, _, groups = options
+    if x.dtype != FLOAT:
+        raise NotImplementedError("its tensors are not floating-point")
+    if transposed:
+        windows = windows_of(out.shape[2:], x.shape[2:], weight.shape[2:], *geometry)
+        y = convolution.input_gradient(x, weight, windows, groups)
+    else:
+        windows = windows_of(x.shape[2:], out.shape[2:], weight.shape[2:], *geometry)
+        y = _forward(x, weight, windows, groups)
+    return y if bias is None else y + ops.along(bias, 1, y.rank)
+
+
+@rule("convolution_backward")
+def convolve_backward(
+    outs: list[Result | None], gradient: Value, x: Value, weight: Value, _: object, *options: Any
+) -> list[Value]:
+    *geometry, transposed, _, groups, _ = options
+    image, result = (gradient, x) if transposed else (x, gradient)
+    windows = windows_of(image.shape[2:], result.shape[2:], weight.shape[2:], *geometry)
+    # In this order, the windows kept from the forward pass are freed before new ones are made.
+    of_weight = convolution.weight_gradient(result, image, windows, groups)
+    of_bias = ops.reshape(ops.reduce(prims.SUM, gradient, [0, *range(2, x.rank)]), (-1,))
+    of_input = _forward if transposed else convolution.input_gradient
+    return [of_input(gradient, weight, windows, groups), of_weight, of_bias]

@@ -1,0 +1,48 @@
+"""Tracing a method while watching the Python around it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+
+from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.python_state import changes
+from trainmod.frontends.torch.python_state.following import follow
+from trainmod.frontends.torch.python_state.observer import Observer
+from trainmod.frontends.torch.sizes.symbols import Symbols
+from trainmod.frontends.torch.snapshot import Snapshot
+from trainmod.frontends.torch.tracing.joint import Trace, trace
+from trainmod.frontends.torch.tracing.tracer import Tracer
+from trainmod.ir.value import Value
+
+# A call with dynamic sizes is traced again and again, but its rehearsals would be the same.
+_cleared: weakref.WeakSet[Call] = weakref.WeakSet()
+
+
+def watched_trace(
+    call: Call,
+    leaves: Mapping[str, Value],
+    symbols: Symbols | None = None,
+) -> tuple[Trace, Trace, Symbols]:
+    """`trace`, but refuse a graph that another call, draw or time of day would not repeat."""
+    state = changes.Changes([call.model])
+    seen: list[str] = []
+
+    @contextlib.contextmanager
+    def watch(snapshot: Snapshot, tracer: Tracer, _evaluate: bool) -> Iterator[None]:
+        observer = Observer(tracer)
+        with observer.watching():
+            yield
+        seen.extend(observer.draws)
+        seen.extend(changes.describe(changes.name_of(slot)) for slot in state.since(snapshot))
+        # Whether one of these has moved on cannot be seen.
+        seen.extend(changes.describe(path) for path, _ in snapshot.iterators)
+
+    training, evaluation, symbols = trace(call, leaves, symbols=symbols, around=watch)
+    if seen and call not in _cleared:
+        # One method may read the state that another writes.
+        calls = [call, *(other for other in call.methods if other is not call)]
+        follow(calls, leaves, training.updates.keys(), seen)
+        _cleared.add(call)
+    return training, evaluation, symbols

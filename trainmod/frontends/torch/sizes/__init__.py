@@ -1,0 +1,1 @@
+"""Keeping dynamic sizes general in a trace."""

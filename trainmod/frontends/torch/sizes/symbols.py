@@ -1,0 +1,221 @@
+"""Dynamic dimensions: from `dynamic_shapes` to torch's symbols, and from those to ours."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.export.dynamic_shapes import Dim as ExportDim
+from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _StaticDim
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from trainmod.arrays import Array
+from trainmod.errors import ExportError
+from trainmod.extents import Extent
+from trainmod.frontends.torch.sizes import sized_calls
+from trainmod.frontends.torch.sizes.expressions import from_torch
+from trainmod.frontends.torch.sizes.questions import Environment, Generality
+from trainmod.ir import dims
+from trainmod.ir.samples import Samples
+
+_UNBOUNDED = 1 << 62
+
+
+class Symbols:
+    """The dynamic dimensions of one method."""
+
+    def __init__(
+        self,
+        generality: Generality = Generality.FULL,
+        hints: Mapping[str, int] | None = None,
+        fixed: Mapping[str, int] | None = None,
+    ) -> None:
+        """Trace at the sizes in `hints`, not the example's. Those in `fixed` are plain ints."""
+        self.environment = Environment(generality)
+        self.hints = dict(hints or {})
+        self.declared: dict[str, tuple[int, int | None]] = {}
+        self.example_sizes: dict[str, int] = {}
+        # The conditions that stand for the doubts, once those have been tried.
+        self.limits: list[Extent] = []
+        self._fixed = fixed or {}
+        self._sizes: dict[str, Any] = {}
+        self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._may_be_fixed: set[str] = set()
+
+    def declare(self, inputs: Mapping[str, tuple[Sequence[int], Any]]) -> dict[str, list[Any]]:
+        """Each input's shape for tracing, from its example's shape and dynamic_shapes entry."""
+        axes = {
+            (name, axis): spec
+            for name, (shape, entry) in inputs.items()
+            for axis, spec in _by_axis(name, len(shape), entry).items()
+        }
+        shapes: dict[str, list[Any]] = {name: list(shape) for name, (shape, _) in inputs.items()}
+        # A derived dimension, such as 2 * frames, comes after the one that it is derived from.
+        for (name, axis), spec in sorted(axes.items(), key=lambda x: isinstance(x[1], _DerivedDim)):
+            shapes[name][axis] = self._dimension(name, axis, shapes[name][axis], spec)
+        names = {str(theirs): ours.name for theirs, ours in self._ours.items()}
+        self.environment.samples = Samples(
+            {theirs: _widened(*self.declared[ours]) for theirs, ours in names.items()},
+            {theirs: self.hints[ours] for theirs, ours in names.items()},
+        )
+        return shapes
+
+    def _dimension(self, input_name: str, axis: int, example: int, spec: Any) -> Any:
+        where = f"dimension {axis} of input {input_name!r}"
+        if spec is None or isinstance(spec, int | _StaticDim):
+            return example
+        if isinstance(spec, _DimHint):
+            if spec.type == _DimHintType.STATIC:
+                return example
+            name = f"{input_name}_{axis}"
+            if spec.type == _DimHintType.AUTO:
+                self._may_be_fixed.add(name)
+        elif isinstance(spec, _DerivedDim):
+            if spec.root.__name__ in self._sizes:
+                return spec.fn(self._sizes[spec.root.__name__])
+            name = f"{input_name}_{axis}"
+        elif isinstance(spec, ExportDim):
+            name = spec.__name__
+        else:
+            raise ExportError(
+                f"dynamic_shapes gives {spec!r} for {where}. Pass a torch.export.Dim, or None."
+            )
+        least = max(int(spec.min or 1), 1)
+        greatest = None if spec.max is None or spec.max >= _UNBOUNDED else int(spec.max)
+        if example < least or (greatest is not None and example > greatest):
+            raise ExportError(
+                f"{where} is {example} in the example, outside its dynamic range of {least} to "
+                f"{greatest}. Widen the range, or pass another example."
+            )
+        if self.example_sizes.setdefault(name, example) != example:
+            raise ExportError(
+                f"the dynamic dimension {name!r} is {self.example_sizes[name]} in one example "
+                f"input, but {where} is {example}. Give sizes that differ different Dims."
+            )
+        if name not in self._sizes:
+            self.declared[name] = (least, greatest)
+            self._sizes[name] = self._new_size(name, example, least, greatest)
+        return self._sizes[name]
+
+    def _new_size(self, name: str, example: int, least: int, greatest: int | None) -> Any:
+        if name in self._fixed:
+            return self._fixed[name]
+        hint = self.hints.setdefault(name, max(example, 2))  # 1 would take the most shortcuts
+        source = ConstantSource(f"{name}_{len(self._sizes)}")
+        symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._ours[symbol] = dims.symbol(name, hint)
+        size = self.environment.create_symintnode(symbol, hint=hint)
+        least, greatest = _widened(least, greatest)
+        self.environment.constrain_symbol_range(symbol, least, greatest or _UNBOUNDED)
+        return size
+
+    @contextlib.contextmanager
+    def keeping_len_dynamic(self) -> Iterator[None]:
+        """Keep `len`, and the other functions that would make an int of a size, from fixing it."""
+        with sized_calls.keeping_sizes() if self._ours else contextlib.nullcontext():
+            yield
+
+    @property
+    def eliminated(self) -> int:
+        """How many symbols, and clamps of slices, the traced code has shown to be needless."""
+        return len(self.environment.replacements) + self.environment.count_decided()
+
+    def samples(self) -> dict[str, Array]:
+        """Combinations of sizes from the declared ranges, as a column for each dimension."""
+        sizes = self.environment.samples.sizes
+        return {ours.name: sizes[str(theirs)] for theirs, ours in self._ours.items()}
+
+    def formula(self, name: str) -> Extent:
+        """A dimension in terms of those that are left."""
+        return dims.to_extent(self.expression(self._sizes[name]))
+
+    def extent(self, formula: Any) -> Extent:
+        """A formula in torch's symbols, in the names of the dimensions that are left."""
+        return dims.to_extent(from_torch(self.environment.replace(formula)).xreplace(self._ours))
+
+    def expression(self, size: Any) -> Any:
+        if not isinstance(size, torch.SymInt | torch.SymFloat):
+            return size
+        expression = size.node.expr
+        if expression.free_symbols:
+            expression = from_torch(expression).xreplace(self._ours)
+        if expression.free_symbols:
+            return expression
+        return int(expression) if isinstance(size, torch.SymInt) else float(expression)
+
+    def shape(self, sizes: Iterable[Any]) -> dims.Shape:
+        return tuple(self.expression(size) for size in sizes)
+
+    def depends_on_data(self, sizes: Iterable[Any]) -> bool:
+        return any(
+            not size.node.expr.free_symbols <= self._ours.keys()
+            for size in sizes
+            if isinstance(size, torch.SymInt)
+        )
+
+    def bounds(self, bounded: bool) -> dict[str, tuple[int, int | None]]:
+        """The range of each symbol that is left. With `bounded`, the example limits an open one."""
+        result: dict[str, tuple[int, int | None]] = {}
+        for name, size in self._sizes.items():
+            now = self.expression(size)
+            if dims.is_static(now) and name not in self._may_be_fixed:
+                raise ExportError(
+                    f"the dimension {name!r} was declared dynamic, but the model's code works only "
+                    f"when it is {now}{self._fixed_where(size)}. Take sizes from the tensors "
+                    "(x.shape[0]) instead of writing numbers, or leave that dimension fixed."
+                    + (" If it branches on a size of 1, pass a larger example." if now == 1 else "")
+                )
+            if isinstance(now, sympy.Symbol):
+                least, greatest = self.declared[name]
+                known_least, known_greatest = result.get(now.name, (1, None))
+                limits = [x for x in (greatest, known_greatest) if x is not None]
+                result[now.name] = (max(least, known_least), min(limits, default=None))
+        if bounded:
+            return {n: (low, high or self.example_sizes[n]) for n, (low, high) in result.items()}
+        return result
+
+    def _fixed_where(self, size: torch.SymInt) -> str:
+        place = self.environment.replaced_at.get(size.node._expr)
+        return f" (see {place.file}:{place.line})" if place and place.file else ""
+
+    def conditions(self) -> tuple[Extent, ...]:
+        """What the traced code assumed of the sizes, and every batch must therefore satisfy."""
+        facts = [guard.expr for guard in self.environment.guards]
+        # A dimension that turned out to be a formula of others still has its declared range.
+        for theirs, ours in self._ours.items():
+            if not self.environment.replace(theirs).is_Atom:
+                least, greatest = self.declared[ours.name]
+                facts += [theirs >= least, theirs <= (greatest or _UNBOUNDED)]
+        found = []
+        for fact in facts:
+            try:
+                found.append(self.extent(fact))
+            except NotImplementedError as error:
+                raise ExportError(
+                    f"the model's code depends on its dynamic sizes in a way that cannot be "
+                    f"checked at run time ({fact.xreplace(self._ours)}). Leave those dimensions "
+                    "fixed."
+                ) from error
+        return tuple(dict.fromkeys(x for x in found + self.limits if not isinstance(x, int)))
+
+
+def _widened(least: int, greatest: int | None) -> tuple[int, int | None]:
+    """A range that has room for the hint."""
+    return least, greatest and max(greatest, 2)
+
+
+def _by_axis(name: str, rank: int, entry: Any) -> dict[int, Any]:
+    if entry is None:
+        return {}
+    if isinstance(entry, list | tuple) and len(entry) == rank:
+        return dict(enumerate(entry))
+    if isinstance(entry, Mapping) and all(type(a) is int and -rank <= a < rank for a in entry):
+        return {axis % rank: spec for axis, spec in entry.items()}
+    raise ExportError(
+        f"dynamic_shapes gives {entry!r} for input {name!r}, which has {rank} dimensions. "
+        "Pass a dict from axis to torch.export.Dim, such as {0: Dim('batch', max=64)}."
+    )

@@ -1,0 +1,168 @@
+"""Finding out whether a branch on a size matters, by tracing the other side and running both.
+
+Libraries skip a mask when the length is 1, and get the same result. A model that centres a batch
+only if it has several rows does not. The first must go on taking that size, and the second not.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainmod import extents
+from trainmod.errors import ExportError
+from trainmod.extents import Extent
+from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.sizes.symbols import Symbols
+from trainmod.frontends.torch.tensors import to_array
+from trainmod.frontends.torch.tracing.joint import Trace
+from trainmod.frontends.torch.weights import Weights
+from trainmod.ir import dims
+from trainmod.ir.evaluate import Array, evaluate
+from trainmod.ir.samples import evaluate_at
+from trainmod.ir.size_conditions import size_conditions
+from trainmod.module.manifest import RANDOM_STATE
+from trainmod.passes.image_operators import expand_image_operators
+from trainmod.passes.random_draws import expand_draws
+
+Traced = tuple[Trace, Trace, Symbols]
+
+_MOST_TRIALS = 20
+_TOLERANCE = 1e-4
+
+
+def limits(
+    traced: Traced, retrace: Callable[[Symbols], Traced], call: Call, weights: Weights
+) -> list[Extent]:
+    """Conditions that rule out the doubtful sizes at which the graph is not the model.
+
+    If the model has a working path of its own for a size of 1, the export is refused instead.
+    """
+    symbols = traced[2]
+    doubts = {symbols.extent(x): value for x, value in symbols.environment.doubts.items()}
+    doubts = {formula: value for formula, value in doubts.items() if not isinstance(formula, int)}
+    if not doubts:
+        return []
+    asked = symbols.environment.branches
+    allowed = symbols.environment.allowed()
+    samples = {name: x[np.broadcast_to(allowed, x.shape)] for name, x in symbols.samples().items()}
+    values = np.stack([evaluate_at(formula, samples) for formula in doubts], axis=1).astype(int)
+    cases = [case for case in np.unique(values, axis=0) if list(case) != list(doubts.values())]
+    if len(cases) > _MOST_TRIALS:
+        return [_equal(formula, value) for formula, value in doubts.items()]
+    branches = {symbols.extent(x) for x in symbols.environment.doubts if x in asked}
+    harmless = [_describe(doubts, list(doubts.values()))]
+    for case in cases:
+        region = {name: x[(values == case).all(axis=1)] for name, x in samples.items()}
+        changed = [x for (x, value), now in zip(doubts.items(), case, strict=True) if now != value]
+        varied = set().union(*map(extents.symbols, changed))
+        agrees = _agrees(traced, retrace, call, weights, region, varied)
+        if agrees:
+            harmless.append(_describe(doubts, case))
+        elif agrees is not None and branches.issuperset(changed):
+            raise _another_path(sorted(name for name in varied if region[name].min() == 1))
+    if len(harmless) == 1:
+        return [_equal(formula, value) for formula, value in doubts.items()]
+    if len(harmless) > len(cases) and symbols.environment.samples.is_complete:
+        return []
+    return [functools.reduce(lambda a, b: ("or", a, b), harmless)]
+
+
+def _another_path(names: list[str]) -> ExportError:
+    return ExportError(
+        f"the model's code takes another path, with another result, when the dynamic dimension "
+        f"{' or '.join(map(repr, names))} is 1, and an artifact holds one path. Remove that branch "
+        f"(or `squeeze`), or declare {' and '.join(f'Dim({name!r}, min=2)' for name in names)}."
+    )
+
+
+def _equal(formula: Extent, value: int) -> Extent:
+    is_relation = isinstance(formula, tuple) and formula[0] in extents.RELATIONS
+    return formula if is_relation and value == 1 else ("==", formula, int(value))
+
+
+def _describe(doubts: Mapping[Extent, int], case: Any) -> Extent:
+    return functools.reduce(lambda a, b: ("and", a, b), map(_equal, doubts, case))
+
+
+def _agrees(
+    traced: Traced,
+    retrace: Callable[[Symbols], Traced],
+    call: Call,
+    weights: Weights,
+    region: Mapping[str, Array],
+    varied: set[str],
+) -> bool | None:
+    """Whether the graphs match a trace with the dimensions `varied` fixed, inside `region`.
+
+    None if either cannot run there.
+    """
+    symbols = traced[2]
+    distance = sum(np.abs(x - symbols.hints[name]) for name, x in region.items())
+    sizes = {name: int(x[np.argmin(distance)]) for name, x in region.items()}
+    # Dimensions that the code ties together are fixed together.
+    fixed = {
+        name: sizes[name] for name in sizes if extents.symbols(symbols.formula(name)) <= varied
+    }
+    graphs = traced[0].results + traced[1].results
+    needs = size_conditions(graphs, {name: (size, size) for name, size in sizes.items()})
+    if not all(extents.resolve(condition, sizes) for condition in needs):
+        return None
+    try:
+        other = retrace(Symbols(symbols.environment.generality, sizes, fixed))
+        # The other side may branch again, on the dimensions that are left.
+        branches = [other[2].extent(fact) for fact in other[2].environment.branches]
+        if not all(evaluate_at(fact, region).all() for fact in branches):
+            return False
+        feeds = _feeds(traced[0], call, weights, sizes)
+        return all(
+            _same(ours, theirs, feeds, sizes)
+            for ours, theirs in zip(traced[:2], other[:2], strict=True)
+        )
+    except (ExportError, ArithmeticError, IndexError, ValueError, RuntimeError):
+        return None
+
+
+def _feeds(
+    trace: Trace, call: Call, weights: Weights, sizes: Mapping[str, int]
+) -> dict[str, Array]:
+    """The example cut or repeated to `sizes`, and weights with no zeros to hide a difference."""
+    generator = np.random.default_rng(0)
+
+    def nudged(x: Array) -> Array:
+        noise = generator.standard_normal(x.shape, np.float32)
+        return x + np.float32(0.02) * noise * np.where(x == 0, np.float32(1), x)
+
+    feeds = {name: nudged(weights.arrays[name]) for name in sorted(weights.trained)}
+    for name, value in trace.inputs.items():
+        array = to_array(call.examples[name])
+        for axis, size in enumerate(value.shape):
+            array = array.take(np.arange(dims.substitute(size, sizes)), axis, mode="wrap")
+        feeds[name] = nudged(array) if array.dtype.kind == "f" and not array.any() else array
+    return feeds | {RANDOM_STATE: np.zeros(4, np.float32)}
+
+
+def _same(ours: Trace, theirs: Trace, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> bool:
+    if len(ours.results) != len(theirs.results) or ours.updates.keys() != theirs.updates.keys():
+        return False
+    first, second = (
+        evaluate(expand_image_operators(expand_draws(trace.results)), feeds, sizes)
+        for trace in (ours, theirs)
+    )
+    # A gradient that is zero but for rounding is judged by the size of the others.
+    start = len(ours.outputs) + len(ours.captured)
+    floor = 1e-6 * max(map(_largest, second[start : start + len(ours.gradients)]), default=0)
+    return all(
+        a.squeeze().shape == b.squeeze().shape
+        and np.allclose(a.squeeze(), b.squeeze(), 0, _TOLERANCE * _largest(b) + floor, True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _largest(x: Array) -> float:
+    """Of the entries that are not a mask's stand-in for infinity."""
+    size = np.abs(x.astype(np.float32, copy=False))
+    return float(size.max(initial=0, where=size < 1e30))

@@ -1,0 +1,91 @@
+"""A method as the user gave it, and calling it with other tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainmod.errors import ExportError
+from trainmod.frontends.torch.verification.replay import DrawSource
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    example_inputs: Any
+    capture: Sequence[str]
+    # What the artifact draws in a step, and in eval mode.
+    draws: tuple[DrawSource, DrawSource]
+
+    def examples(self) -> list[Tensor]:
+        """The example's tensors, in the order of the artifact's inputs."""
+        return [torch.as_tensor(x).detach().cpu() for x in leaves(self.example_inputs)]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Call the model, and return its tensors: the loss first and the captured ones last."""
+        given = iter(inputs)
+        arguments = _mapped(lambda _: next(given), self.example_inputs)
+        captured: dict[str, Tensor] = {}
+        with contextlib.ExitStack() as hooks:
+            for name in self.capture:
+
+                def keep(_module: Any, _args: Any, output: Any, name: str = name) -> None:
+                    for first in leaves(output)[:1]:
+                        captured[name] = first.detach().clone()
+
+                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(keep))
+            by_keyword = isinstance(arguments, Mapping)
+            result = self.model(**arguments) if by_keyword else self.model(*arguments)
+        if missing := [name for name in self.capture if name not in captured]:
+            raise ExportError(f"the captured submodule {missing[0]!r} is not called")
+        fields = _fields(result)
+        if fields and "loss" in fields and all(isinstance(name, str) for name in fields):
+            result = [fields.pop("loss"), *fields.values()]
+        return [*leaves(result), *(captured[name] for name in dict.fromkeys(self.capture))]
+
+
+def _fields(x: Any) -> dict[Any, Any] | None:
+    """The parts of a container whose parts have names."""
+    if isinstance(x, Mapping):
+        return dict(x.items())
+    if isinstance(x, tuple) and hasattr(x, "_asdict"):
+        return dict(x._asdict())
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+    return None
+
+
+def leaves(x: Any) -> list[Any]:
+    """The tensors and arrays in `x`, depth first."""
+    if isinstance(x, Tensor | np.ndarray):
+        return [x]
+    fields = _fields(x)
+    if fields is not None:
+        x = list(fields.values())
+    return [leaf for part in x for leaf in leaves(part)] if isinstance(x, tuple | list) else []
+
+
+def _mapped(function: Callable[[Any], Tensor], x: Any) -> Any:
+    """`x` in new containers, with `function` of each tensor in that tensor's place."""
+    if isinstance(x, Tensor | np.ndarray):
+        return function(x)
+    fields = _fields(x)
+    if fields is None:
+        is_sequence = isinstance(x, tuple | list)
+        return type(x)([_mapped(function, part) for part in x]) if is_sequence else x
+    parts = {name: _mapped(function, part) for name, part in fields.items()}
+    if isinstance(x, tuple):
+        return type(x)(**parts)
+    if not dataclasses.is_dataclass(x):
+        return parts
+    filled = copy.copy(x)
+    for name, part in parts.items():
+        (setattr if isinstance(x, Mapping) else object.__setattr__)(filled, name, part)
+    return filled

@@ -1,0 +1,92 @@
+"""Convolution and its two gradients as matrix products. Tensors are laid out as PyTorch's are."""
+
+from __future__ import annotations
+
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import Value
+from trainmod.ir.windows import (
+    Windows,
+    fold,
+    from_rows,
+    to_rows,
+    unfold,
+    unfold_planes,
+    with_spare_window,
+)
+
+
+def _is_depthwise(weight: dims.Shape, groups: int) -> bool:
+    return groups > 1 and weight[:2] == (groups, 1)
+
+
+def _has_few_channels(weight: dims.Shape, groups: int) -> bool:
+    return groups == 1 and weight[1] <= 4
+
+
+def _by_group(x: Value, rows: dims.Dim, taps: int, groups: int) -> Value:
+    """[rows, taps, groups * width] as [groups, rows, taps * width], or without a lone group."""
+    width = x.shape[-1] // groups
+    if groups == 1:
+        return ops.reshape(x, (rows, taps * width))
+    moved = ops.transpose(ops.reshape(x, (rows, taps, groups, width)), (2, 0, 1, 3))
+    return ops.reshape(moved, (groups, rows, taps * width))
+
+
+def _from_groups(x: Value, taps: int, groups: int) -> Value:
+    split = ops.reshape(x, (groups, x.shape[-2], taps, x.shape[-1] // taps))
+    return ops.transpose(split, (1, 2, 0, 3))
+
+
+def _kernels(weight: Value, groups: int) -> Value:
+    """[groups, outputs a group, taps * inputs a group], or without a lone group."""
+    shape = (groups, weight.shape[0] // groups, dims.numel(weight.shape[1:]))
+    return ops.reshape(ops.move_axis(weight, 1, -1), shape[groups == 1 :])
+
+
+def _depthwise_kernels(weight: Value) -> Value:
+    return ops.transpose(ops.reshape(weight, (weight.shape[0], -1)), (1, 0))
+
+
+def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    patches = unfold(to_rows(x), windows)
+    if _has_few_channels(weight.shape, groups):
+        rows = ops.matmul(unfold_planes(x, windows), _kernels(weight, 1), True, True)
+    elif _is_depthwise(weight.shape, groups):
+        rows = ops.reduce(prims.SUM, patches * _depthwise_kernels(weight), [2])
+    else:
+        columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
+        rows = _from_groups(
+            ops.matmul(columns, _kernels(weight, groups), transpose_b=True), 1, groups
+        )
+    return from_rows(rows, (x.shape[0], weight.shape[0], *windows.places))
+
+
+def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    rows = with_spare_window(to_rows(gradient), windows)
+    batch, count, channels = rows.shape[0], rows.shape[1], weight.shape[1] * groups
+    if _is_depthwise(weight.shape, groups):
+        patches = ops.reshape(rows, (batch, count, 1, channels)) * _depthwise_kernels(weight)
+    else:
+        product = ops.matmul(_by_group(rows, batch * count, 1, groups), _kernels(weight, groups))
+        patches = _from_groups(product, windows.taps, groups)
+    patches = ops.reshape(patches, (batch, count, windows.taps, channels))
+    return from_rows(fold(patches, windows), (batch, channels, *windows.image))
+
+
+def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) -> Value:
+    shape = (gradient.shape[1], x.shape[1] // groups, *windows.kernel)
+    patches, rows = unfold(to_rows(x), windows), to_rows(gradient)
+    count = x.shape[0] * windows.count
+    if _has_few_channels(shape, groups):
+        total = ops.matmul(unfold_planes(x, windows), _by_group(rows, count, 1, 1))
+        total = ops.transpose(ops.reshape(total, (windows.taps, shape[1], shape[0])), (2, 1, 0))
+        return ops.reshape(total, shape)
+    if _is_depthwise(shape, groups):
+        products = patches * ops.reshape(rows, (*rows.shape[:2], 1, groups))
+        total = ops.reshape(ops.reduce(prims.SUM, products, [0, 1]), (windows.taps, groups))
+        return ops.reshape(ops.transpose(total, (1, 0)), shape)
+    columns = _by_group(patches, count, windows.taps, groups)
+    return from_rows(
+        ops.matmul(_by_group(rows, count, 1, groups), columns, transpose_a=True), shape
+    )

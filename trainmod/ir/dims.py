@@ -1,0 +1,176 @@
+"""Dimensions: an int, or a SymPy expression in the symbols of a method's inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import sympy
+
+from trainmod.extents import Extent
+from trainmod.ir import arithmetic
+from trainmod.ir.intervals import Interval, interval_of
+
+Dim: TypeAlias = Any  # int | sympy.Expr; SymPy has no type information
+Shape: TypeAlias = tuple[Dim, ...]
+Bounds: TypeAlias = Mapping[str, tuple[int, int | None]]
+
+_OPERATIONS = {
+    sympy.Add: "+",
+    sympy.Mul: "*",
+    arithmetic.FloorDiv: "//",
+    arithmetic.Mod: "%",
+    arithmetic.Max: "max",
+    arithmetic.Min: "min",
+    sympy.Equality: "==",
+    sympy.Unequality: "!=",
+    sympy.StrictLessThan: "<",
+    sympy.LessThan: "<=",
+    sympy.And: "and",
+    sympy.Or: "or",
+}
+
+
+class Symbol(sympy.Symbol):
+    """A dynamic size, which remembers the size that it was traced with."""
+
+    example: int
+
+    def _hashable_content(self) -> Any:
+        return (*super()._hashable_content(), self.example)
+
+
+def symbol(name: str, example: int) -> Symbol:
+    new: Symbol = Symbol.__xnew__(Symbol, name, integer=True, positive=True)
+    new.example = example
+    return new
+
+
+def dim(size: Any) -> Dim:
+    """`size` as a Dim: a plain int whenever it is fixed."""
+    if type(size) is int:
+        return size
+    if isinstance(size, sympy.Expr) and size.free_symbols:
+        return size
+    return int(size)
+
+
+def shape_of(sizes: Iterable[Any]) -> Shape:
+    return tuple(dim(size) for size in sizes)
+
+
+def is_static(*sizes: Dim) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def numel(shape: Iterable[Dim]) -> Dim:
+    return dim(math.prod(shape))
+
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    return a // b if is_static(a, b) else dim(arithmetic.FloorDiv(a, b))
+
+
+def remainder(a: Dim, b: Dim) -> Dim:
+    return a % b if is_static(a, b) else dim(arithmetic.Mod(a, b))
+
+
+def divides(n: int, size: Dim) -> bool:
+    return bool(remainder(size, n) == 0)
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return floor_div(a + b - 1, b)
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if is_static(a, b) else dim(arithmetic.Max(a, b))
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if is_static(a, b) else dim(arithmetic.Min(a, b))
+
+
+def is_negative(size: Dim) -> bool:
+    """Tracing records the sign of a dynamic index as a condition, so any allowed sizes would do."""
+    return example_of(size) < 0
+
+
+def cut_by(padding: Dim) -> Dim:
+    """How much this padding crops, which it does where it is negative."""
+    return 0 if interval_of(padding, {}).low >= 0 else larger(-padding, 0)
+
+
+def example_of(size: Dim) -> int:
+    if isinstance(size, int):
+        return size
+    return int(
+        size.xreplace({symbol: sympy.Integer(symbol.example) for symbol in size.free_symbols})
+    )
+
+
+def symbols_in(size: Any) -> set[str]:
+    """Of a Dim, or of all the Dims in nested tuples."""
+    if isinstance(size, tuple):
+        return set().union(*map(symbols_in, size))
+    return {symbol.name for symbol in size.free_symbols} if isinstance(size, sympy.Basic) else set()
+
+
+def substitute(size: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    return int(size.xreplace({x: sympy.Integer(sizes[x.name]) for x in size.free_symbols}))
+
+
+def with_sizes(attrs: Mapping[str, Any], fixed: Callable[[Dim], Dim]) -> dict[str, Any]:
+    """`attrs` with each dynamic size replaced by `fixed` of it, in nested tuples too."""
+
+    def replaced(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(replaced, x))
+        return fixed(x) if isinstance(x, sympy.Basic) else x
+
+    return {name: replaced(attribute) for name, attribute in attrs.items()}
+
+
+def upper_bound(size: Dim, bounds: Bounds) -> int | None:
+    """A number that `size` never exceeds, if there is one."""
+    symbols = {name: Interval(low, high or math.inf) for name, (low, high) in bounds.items()}
+    greatest = interval_of(size, symbols).high
+    return None if math.isinf(greatest) else int(greatest)
+
+
+def to_extent(size: Any) -> Extent:
+    """`size`, or a relation between sizes, in the few operations of `trainmod.extents`."""
+    if isinstance(size, int | sympy.Integer):
+        return int(size)
+    if isinstance(size, sympy.Symbol):
+        return str(size.name)
+    if isinstance(size, sympy.logic.boolalg.BooleanAtom):
+        return int(bool(size))
+    if isinstance(size, sympy.Not):
+        return ("==", to_extent(size.args[0]), 0)
+    if isinstance(size, arithmetic.Mod) and any(interval_of(x, {}).low < 0 for x in size.args):
+        # ExecuTorch's remainder has the sign of the dividend.
+        a, b = to_extent(size.args[0]), _divisor(size.args[1])
+        return ("+", a, ("*", -1, ("*", b, ("//", a, b))))
+    if isinstance(size, sympy.GreaterThan | sympy.StrictGreaterThan):
+        size = size.reversed
+    kind, operands = type(size), size.args
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        kind, operands = sympy.Mul, [size.base] * int(size.exp)
+    if kind not in _OPERATIONS:
+        raise NotImplementedError(f"the size {size} is not integer arithmetic on the inputs' sizes")
+    if kind in (arithmetic.FloorDiv, arithmetic.Mod):
+        return (_OPERATIONS[kind], to_extent(operands[0]), _divisor(operands[1]))
+    return functools.reduce(lambda a, b: (_OPERATIONS[kind], a, b), map(to_extent, operands))
+
+
+def _divisor(size: Any) -> Extent:
+    """With 1 in the place of 0, the length of an empty axis, which would crash a runtime."""
+    extent = to_extent(size)
+    if size.is_nonzero:
+        return extent
+    return ("+", extent, ("max", ("+", 1, ("min", extent, ("*", -1, extent))), 0))

@@ -1,0 +1,177 @@
+"""Sliding windows in any number of dimensions, as gathers of whole rows of channels.
+
+With channels last, a pixel is one contiguous row. Laying windows out (im2col) is then one gather
+of rows, and so is its transpose, which adds the windows back up. Neither needs a scatter.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import INT, Value
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where windows lie in an image. `padding` is the amount before it, and the rest is implied."""
+
+    image: dims.Shape
+    places: dims.Shape
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: dims.Shape
+    dilation: tuple[int, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def count(self) -> dims.Dim:
+        return dims.numel(self.places)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return (
+            self.taps == 1
+            and self.image == self.places
+            and not any(self.padding)
+            and max(self.stride) == 1
+        )
+
+    def overhang(self) -> dims.Shape:
+        """How far the last window reaches past each axis's end; negative if it stops short."""
+        return dims.shape_of(
+            (self.places[i] - 1) * self.stride[i] + (self.kernel[i] - 1) * self.dilation[i]
+            + 1 - self.padding[i] - self.image[i]
+            for i in range(len(self.image))
+        )  # fmt: skip
+
+    def _grid(self, axis: int, outer: dims.Dim, inner: dims.Dim) -> tuple[Value, Value]:
+        rank = len(self.image)
+        return (
+            ops.along(ops.arange(outer), axis, 2 * rank),
+            ops.along(ops.arange(inner), rank + axis, 2 * rank),
+        )
+
+    def sources(self) -> tuple[Value, bool]:
+        """[windows, taps]: the pixel under each tap, or one past the last pixel for padding.
+
+        Also whether any tap may lie in the padding.
+        """
+        pixel, inside = ops.constant(0, INT), ops.constant(True)
+        for axis, size in enumerate(self.image):
+            place, tap = self._grid(axis, self.places[axis], self.kernel[axis])
+            at = place * self.stride[axis] + tap * self.dilation[axis]
+            at = at - self.padding[axis]
+            inside = inside & ((at >= 0) & (at < size))
+            pixel = pixel * size + at
+        padded = any(self.padding) or any(not dims.is_static(n) or n > 0 for n in self.overhang())
+        pixel = ops.where(inside, pixel, dims.numel(self.image)) if padded else pixel
+        return ops.reshape(pixel, (self.count, self.taps)), padded
+
+    def readers(self) -> tuple[Value, Value, Value, bool]:
+        """[pixels, most readers]: the window and tap that read each pixel, and whether they do.
+
+        Also whether any entry may be unused.
+        """
+        window, tap, used = ops.constant(0, INT), ops.constant(0, INT), ops.constant(True)
+        for axis, size in enumerate(self.image):
+            stride, dilation, kernel = self.stride[axis], self.dilation[axis], self.kernel[axis]
+            # The taps that reach one pixel are `period` apart.
+            common = math.gcd(stride, dilation)
+            period = stride // common
+            pixel, turn = self._grid(axis, size, -(-kernel // period))
+            at = pixel + self.padding[axis]
+            first = _modulo(ops.trunc_div(at, common) * pow(dilation // common, -1, period), period)
+            this_tap = first + turn * period
+            start = at - this_tap * dilation
+            place = ops.trunc_div(start, stride)
+            for condition in (
+                this_tap < kernel,
+                start >= 0,
+                ops.eq(place * stride, start),
+                place < self.places[axis],
+            ):
+                used = used & condition
+            window = window * self.places[axis] + place
+            tap = tap * kernel + this_tap
+        tiles = self.kernel == self.stride and max(self.dilation) == 1
+        gaps = not tiles or any(not dims.is_static(n) or n < 0 for n in self.overhang())
+        shape = (dims.numel(self.image), dims.numel(used.shape[len(self.image) :]))
+        window, tap, used = (
+            ops.reshape(ops.expand(v, used.shape), shape) for v in (window, tap, used)
+        )
+        return window, tap, used, gaps
+
+
+def _modulo(x: Value, n: int) -> Value:
+    return x - ops.trunc_div(x, n) * n
+
+
+def to_rows(x: Value) -> Value:
+    """[batch, channels, *image] as [batch, pixels, channels]."""
+    return ops.reshape(ops.move_axis(x, 1, -1), (x.shape[0], dims.numel(x.shape[2:]), x.shape[1]))
+
+
+def from_rows(rows: Value, shape: dims.Shape) -> Value:
+    return ops.move_axis(ops.reshape(rows, (shape[0], *shape[2:], shape[1])), -1, 1)
+
+
+def unfold(rows: Value, windows: Windows, fill: float = 0.0) -> Value:
+    """[batch, pixels, channels] to [batch, windows, taps, channels]."""
+    if windows.is_pointwise:
+        return ops.reshape(rows, (*rows.shape[:2], 1, rows.shape[2]))
+    index, padded = windows.sources()
+    return ops.take(ops.pad_axis(rows, 1, 0, int(padded), fill), index, 1)
+
+
+def unfold_planes(x: Value, windows: Windows) -> Value:
+    """[batch, channels, *image] to [taps * channels, batch * windows], by copying whole lines.
+
+    For an image of a few channels, whose pixels are too short to gather one by one.
+    """
+    pads = [
+        (a, dims.larger(b, 0)) for a, b in zip(windows.padding, windows.overhang(), strict=True)
+    ]
+    x = ops.pad(ops.move_axis(x, 1, 0), [(0, 0), (0, 0), *pads])
+    for i in reversed(range(len(pads))):
+        starts = (tap * windows.dilation[i] for tap in range(windows.kernel[i]))
+        x = ops.concat(
+            [ops.slice_(x, 2 + i, n, windows.places[i], windows.stride[i]) for n in starts], 0
+        )
+    return ops.reshape(x, (x.shape[0], dims.numel(x.shape[1:])))
+
+
+def unfold_taps(rows: Value, windows: Windows, fill: float = 0.0) -> list[Value]:
+    """`unfold`, as one [batch, windows, channels] for each tap."""
+    index, padded = windows.sources()
+    rows = ops.pad_axis(rows, 1, 0, int(padded), fill)
+    columns = (ops.reshape(ops.slice_(index, 1, tap, 1), (-1,)) for tap in range(windows.taps))
+    return [ops.take(rows, column, 1) for column in columns]
+
+
+def with_spare_window(rows: Value, windows: Windows) -> Value:
+    """`fold` reads zeros from one more window. They are cheapest to add before the taps are."""
+    return rows if windows.is_pointwise else ops.pad_axis(rows, 1, 0, int(windows.readers()[3]))
+
+
+def fold(patches: Value, windows: Windows, *, taps_first: bool = False) -> Value:
+    """The transpose of `unfold`, for patches made from `with_spare_window`'s rows.
+
+    With `taps_first`, they are [batch, taps, windows, channels].
+    """
+    batch, channels = patches.shape[0], patches.shape[3]
+    flat = ops.reshape(patches, (batch, patches.shape[1] * patches.shape[2], channels))
+    if windows.is_pointwise:
+        return flat
+    window, tap, used, gaps = windows.readers()
+    if gaps:
+        window, tap = ops.where(used, window, windows.count), ops.where(used, tap, 0)
+    window_stride, tap_stride = (1, patches.shape[2]) if taps_first else (windows.taps, 1)
+    index = window * window_stride + tap * tap_stride
+    total = ops.reduce(prims.SUM, ops.take(flat, ops.transpose(index, (1, 0)), 1), [1])
+    return ops.reshape(total, (batch, index.shape[0], channels))

@@ -1,0 +1,1 @@
+"""The interface: `TrainingModule`, its signatures and input checks, and the manifest."""

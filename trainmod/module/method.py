@@ -1,0 +1,73 @@
+"""One method of a loaded module: its signature, its live arrays and its input checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmod.arrays import Array, outputs_named
+from trainmod.errors import ArtifactError
+from trainmod.module.inputs import InputChecker
+from trainmod.module.manifest import RANDOM_STATE, MethodManifest, Port
+from trainmod.module.signature import Signature, TensorSpec, split
+
+
+class Method:
+    def __init__(
+        self,
+        name: str,
+        manifest: MethodManifest,
+        joint_outputs: Sequence[Any],
+        buffers: Mapping[str, Array],
+        eval_ports: tuple[Port, ...] | None,
+    ) -> None:
+        if eval_ports is None:
+            eval_ports = manifest.inputs if manifest.eval_outputs else ()
+        self.name = name
+        self.manifest = manifest
+        self.signature = Signature(
+            inputs=_specs(manifest.inputs),
+            outputs=_specs(manifest.outputs),
+            eval_inputs=_specs(eval_ports),
+            eval_outputs=_specs(manifest.eval_outputs),
+            fqns=manifest.parameters,
+            gradients_index=len(manifest.outputs),
+            parameters_index=len(manifest.outputs) + len(manifest.parameters),
+        )
+        self.gradients: dict[str, Array]
+        self.parameters: dict[str, Array]
+        self.gradients, self.parameters = split(name, self.signature, joint_outputs)
+        for fqn, weight in self.parameters.items():
+            if self.gradients[fqn].shape != weight.shape:
+                raise ArtifactError(
+                    f"the training tables of method {name!r} disagree with its outputs: {fqn!r} "
+                    f"has shape {weight.shape}, but its gradient {self.gradients[fqn].shape}. "
+                    "Export the model again."
+                )
+        self.updated = [buffers[fqn] for fqn in manifest.buffers]
+        self.buffers = {fqn: buffers[fqn] for fqn in manifest.buffers if fqn != RANDOM_STATE}
+        self.no_gradients: str | None = "it has not made a step yet"
+        self.step_outputs = outputs_named(tuple(port.name for port in manifest.outputs))
+        self.step_inputs = InputChecker("a step", name, manifest, manifest.inputs)
+        self.eval_inputs = InputChecker("evaluate", name, manifest, eval_ports)
+        self._eval_ports = eval_ports
+        self._predict_inputs: dict[tuple[str, ...], InputChecker] = {}
+
+    def predict_inputs(self, needed: tuple[str, ...]) -> InputChecker:
+        if needed not in self._predict_inputs:
+            ports = [port for port in self._eval_ports if port.name in needed]
+            self._predict_inputs[needed] = InputChecker("predict", self.name, self.manifest, ports)
+        return self._predict_inputs[needed]
+
+
+def _specs(ports: Sequence[Port]) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(
+            port.name,
+            tuple(extent if isinstance(extent, int) else None for extent in port.shape),
+            np.dtype(port.dtype),
+        )
+        for port in ports
+    )

@@ -1,0 +1,373 @@
+"""`TrainingModule`: every check and contract that the backends share, and the hooks they fill."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+
+from trainmod.arrays import Array, Outputs, outputs_named
+from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError, quoted
+from trainmod.interrupts import is_interrupt, snapshot
+from trainmod.io.artifact_files import ArtifactFiles
+from trainmod.io.atomic import as_path, warn_of_file_name
+from trainmod.module.inputs import InputChecker
+from trainmod.module.manifest import RANDOM_STATE, Manifest, Port
+from trainmod.module.method import Method
+from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.signature import Signature
+
+Inputs = Sequence[Any] | Mapping[str, Any]
+
+
+class FrozenWeights(NamedTuple):
+    """A summary of the weights that do not train. `hash` is empty if they cannot be read."""
+
+    hash: str
+    tensors: int
+    values: int
+    bytes: int
+
+
+class TrainingModule(ABC):
+    """A trainable artifact, loaded on one runtime. Get one from `trainmod.load`.
+
+    Calls from several threads run one at a time.
+    """
+
+    _backend: ClassVar[str]
+    # Whether `_save` writes a folder, which has a place for an optimizer.
+    _saves_optimizer: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        joint_outputs: Mapping[str, Sequence[Array | None]],
+        buffers: Mapping[str, Array],
+        *,
+        seed: int | None,
+        eval_inputs: Mapping[str, tuple[Port, ...]] | None = None,
+    ) -> None:
+        """For backends.
+
+        `joint_outputs` is each method's flat list: anything for the user outputs, then the live
+        gradients and parameters. `buffers` holds every method's live buffers. `eval_inputs` is for
+        foreign eval graphs that take other inputs than the step.
+        """
+        self._lock = threading.RLock()
+        _modules.add(self)
+        self._closed = False
+        self._manifest = manifest
+        self._files = ArtifactFiles()
+        eval_inputs = eval_inputs or {}
+        self._methods = {
+            name: Method(name, method, joint_outputs[name], buffers, eval_inputs.get(name))
+            for name, method in manifest.methods.items()
+        }
+        self._arrays: dict[str, Array] = {}
+        for method in self._methods.values():
+            self._arrays |= method.parameters
+        self._arrays |= buffers
+        if RANDOM_STATE in buffers:
+            _seed(buffers[RANDOM_STATE], seed)
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend that runs this module."""
+        return self._backend
+
+    @property
+    def method_names(self) -> tuple[str, ...]:
+        """The trainable methods."""
+        return tuple(self._manifest.methods)
+
+    def signature(self, method_name: str = "forward") -> Signature:
+        """What the method takes and gives."""
+        return self._method(method_name).signature
+
+    def execute_forward_backward(self, method_name: str, inputs: Inputs) -> Outputs:
+        """Run the forward and backward passes, and return the user outputs, which are yours."""
+        with self._lock:
+            method = self._method(method_name)
+            arrays = method.step_inputs.check(inputs)
+            restore_buffers = snapshot(method.updated) if method.updated else None
+            method.no_gradients = "its last step failed"
+            try:
+                outputs = method.step_outputs(self._step(method_name, arrays))
+                method.no_gradients = None
+            except BaseException as error:
+                if restore_buffers is not None:
+                    restore_buffers()
+                _explain(error, method.step_inputs, arrays)
+            return outputs
+
+    def named_parameters(self, method_name: str = "forward") -> dict[str, Array]:
+        """FQN -> live, writable array of each trained weight."""
+        return self._method(method_name).parameters.copy()
+
+    def named_gradients(self, method_name: str = "forward") -> dict[str, Array]:
+        """FQN -> writable gradient of the last step alone, valid until the next step."""
+        with self._lock:
+            method = self._method(method_name)
+            if method.no_gradients:
+                raise StateError(
+                    f"method {method_name!r} has no gradients: {method.no_gradients}. Call "
+                    f"execute_forward_backward({method_name!r}, inputs) first."
+                )
+            return method.gradients.copy()
+
+    def named_buffers(self, method_name: str = "forward") -> dict[str, Array]:
+        """FQN -> live array of each buffer that training updates."""
+        return self._method(method_name).buffers.copy()
+
+    def evaluate(self, method_name: str, inputs: Inputs) -> Outputs:
+        """The step's outputs in eval mode. Weights, buffers and gradients stay as they are."""
+        with self._lock:
+            method = self._evaluable(method_name, "evaluate")
+            names = tuple(port.name for port in method.manifest.eval_outputs)
+            return self._run_eval(method, method.eval_inputs, inputs, names)
+
+    def predict(
+        self, method_name: str, inputs: Inputs, *, outputs: Sequence[str] | None = None
+    ) -> Outputs:
+        """The inference outputs, or `outputs`, in eval mode, from only the inputs they need."""
+        with self._lock:
+            method = self._evaluable(method_name, "predict")
+            names = self._chosen(method, outputs, "outputs")
+            needed = self._needs(method_name, names)
+            if outputs is not None and isinstance(inputs, Mapping | Sequence):
+                # Asking for fewer outputs does not oblige the caller to pass fewer inputs.
+                usual = self._needs(method_name, method.manifest.inference_outputs)
+                if len(inputs) == len(usual) and set(needed) < set(usual):
+                    needed = usual
+            return self._run_eval(method, method.predict_inputs(needed), inputs, names)
+
+    def save(self, path: str | os.PathLike[str], *, optimizer: Any = None) -> Path:
+        """Write the trainable artifact with today's weights, whole or not at all."""
+        with self._lock:
+            self._check_open()
+            destination = as_path(path)
+            self._files.check_artifact(destination)
+            record = None
+            if optimizer is not None:
+                if not hasattr(optimizer, "_record"):
+                    raise InputError(
+                        f"optimizer must be one of trainmod.optim's, but is a "
+                        f"{type(optimizer).__name__}. Pass one of those, or leave it out."
+                    )
+                if self._saves_optimizer:
+                    record = optimizer._record()
+                else:
+                    warnings.warn(
+                        f"an artifact of the {self._backend} backend has no place for an "
+                        "optimizer's state. Use trainmod.save_checkpoint to keep it.",
+                        stacklevel=2,
+                    )
+            if self._saves_optimizer:
+                warn_of_file_name(destination, stacklevel=2)
+            self._save(destination, record)
+            self._files.add(destination)
+            return destination
+
+    def export_inference(
+        self,
+        path: str | os.PathLike[str],
+        output_names: Sequence[str] | None = None,
+        *,
+        method_name: str = "forward",
+    ) -> Path:
+        """Write `predict`, with today's weights, as a model for the stock inference runtime."""
+        with self._lock:
+            method = self._evaluable(method_name, "export_inference")
+            names = self._chosen(method, output_names, "output_names")
+            self._needs(method_name, names)
+            destination = as_path(path)
+            self._files.check_other(destination, "an inference model")
+            self._export_inference(destination, method_name, names)
+            return destination
+
+    def close(self) -> None:
+        """Free the runtime. Later calls raise; arrays handed out earlier stay safe to read."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._methods, self._arrays = {}, {}
+                self._release()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed " if self._closed else ""
+        return f"<{state}TrainingModule on {self._backend}: {quoted(self.method_names)}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise StateError(
+            "a TrainingModule holds a live runtime, and cannot be copied or pickled. Call save(), "
+            "then trainmod.load() where you need the copy."
+        )
+
+    # The hooks. Each runs under the lock, on an open module, with checked arguments. Inputs are
+    # aligned, C-ordered arrays of the right dtype and shape; they may be read-only.
+
+    @abstractmethod
+    def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        """Fill the live gradients, update the buffers, and return new arrays of the outputs.
+
+        If it raises, the caller puts the buffers back.
+        """
+
+    @abstractmethod
+    def _infer(
+        self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
+    ) -> Sequence[Array]:
+        """New arrays of these eval outputs. `inputs` holds at least what `_needs` names."""
+
+    @abstractmethod
+    def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
+        """Write the artifact through `formats.atomic`."""
+
+    @abstractmethod
+    def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> None:
+        """Write the inference model through `formats.atomic`."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Drop the runtime's objects, other than those that live arrays keep alive."""
+
+    def _needs(self, method: str, outputs: tuple[str, ...]) -> tuple[str, ...]:
+        """The inputs that these eval outputs are computed from, in the method's order."""
+        manifest = self._manifest.methods[method]
+        for name in outputs:
+            if name not in manifest.needs:
+                raise InputError(
+                    f"method {method!r} has no output {name!r}. Choose from "
+                    f"{quoted(manifest.needs)}, or export again with capture= to add a submodule's."
+                )
+        needed = {name for output in outputs for name in manifest.needs[output]}
+        return tuple(port.name for port in manifest.inputs if port.name in needed)
+
+    def _frozen(self) -> FrozenWeights:
+        manifest = self._manifest
+        return FrozenWeights(
+            hash=manifest.frozen_hash,
+            tensors=manifest.frozen_tensors,
+            values=manifest.frozen_values,
+            bytes=manifest.frozen_bytes,
+        )
+
+    def _artifact_optimizer(self) -> OptimizerRecord | None:
+        """The artifact's optimizer model, with any state that its checkpoint holds."""
+        return None
+
+    # For the rest of the package.
+
+    def _state(self) -> dict[str, Array]:
+        """Every method's live weights and buffers by FQN, dropout's counter included."""
+        self._check_open()
+        return self._arrays.copy()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StateError("this module is closed. Call trainmod.load() to get a new one.")
+
+    def _method(self, name: str) -> Method:
+        try:
+            return self._methods[name]
+        except (KeyError, TypeError):
+            pass
+        self._check_open()
+        came = repr(name) if isinstance(name, str) else f"named by a {type(name).__name__}"
+        raise InputError(
+            f"this artifact has no method {came}. Pass one of {quoted(self._methods)} as the "
+            "method's name."
+        )
+
+    def _evaluable(self, name: str, call: str) -> Method:
+        method = self._method(name)
+        if not method.manifest.eval_outputs:
+            raise ArtifactError(
+                f"{call} needs an eval graph, but this artifact has none for method {name!r}. "
+                "Load it with its eval model, or export the model with trainmod.export."
+            )
+        return method
+
+    def _chosen(self, method: Method, names: Sequence[str] | None, option: str) -> tuple[str, ...]:
+        if names is None:
+            if not method.manifest.inference_outputs:
+                raise InputError(
+                    f"method {method.name!r} gives only its loss, so it has no inference outputs. "
+                    f"Name what you want in {option}= (for a foreign eval model, any inner "
+                    "tensor), or export a model that also returns its predictions."
+                )
+            return method.manifest.inference_outputs
+        chosen = (names,) if isinstance(names, str) else names
+        if (
+            not isinstance(chosen, Sequence)
+            or not all(isinstance(name, str) for name in chosen)
+            or not chosen
+            or len(set(chosen)) < len(chosen)
+        ):
+            raise InputError(
+                f"{option} must be a sequence of one or more distinct names, but is {names!r}."
+            )
+        return tuple(chosen)
+
+    def _run_eval(
+        self, method: Method, checker: InputChecker, inputs: Inputs, names: tuple[str, ...]
+    ) -> Outputs:
+        arrays = checker.check(inputs)
+        try:
+            results = self._infer(method.name, dict(zip(checker.names, arrays, strict=True)), names)
+        except Exception as error:
+            _explain(error, checker, arrays)
+        return outputs_named(names)(results)
+
+
+_modules: weakref.WeakSet[TrainingModule] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """Give each module a new lock, as a forked child lacks any thread that held the old one."""
+    for module in _modules:
+        module._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+def _seed(state: Array, seed: int | None) -> None:
+    """Set the seed in dropout's buffer. The step count stays, so a saved run goes on."""
+    if seed is None:
+        if state[2:].any():
+            return
+        seed = int.from_bytes(os.urandom(6), "little")
+    seed %= 2**48 - 59  # a prime, so that seeds that differ only in their high bits still differ
+    state[:2] = seed % 2**24, seed >> 24
+
+
+def _explain(error: BaseException, checker: InputChecker, arrays: Sequence[Array]) -> NoReturn:
+    """Raise `error` from a hook as the error that says most about its cause."""
+    if is_interrupt(error) or isinstance(error, ArtifactError):
+        raise error
+    if error.__cause__ is not None and is_interrupt(error.__cause__):
+        raise error.__cause__  # the backend took it for the runtime's
+    explanation = checker.explain(arrays)
+    if explanation is not None:
+        raise explanation from error
+    if isinstance(error, TrainmodError):
+        raise error
+    raise StateError(
+        f"the runtime failed on this batch ({type(error).__name__}: {error}). Weights and buffers "
+        "are as they were. Check the batch's sizes and indices."
+    ) from error

@@ -1,0 +1,67 @@
+"""The rewrites between a traced graph and a lowering, one a file, and the order they run in."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from trainmod.ir.graph import Graph
+from trainmod.passes.affine_convolutions import absorb_scale_and_shift
+from trainmod.passes.channels_last import prefer_channels_last
+from trainmod.passes.checked import observe
+from trainmod.passes.constants import fold_constants
+from trainmod.passes.image_operators import expand_image_operators
+from trainmod.passes.layout import sink_transposes
+from trainmod.passes.long_sums import stage_long_sums
+from trainmod.passes.pool_first import pool_first
+from trainmod.passes.random_draws import expand_draws
+from trainmod.passes.recompute import recompute_gelu
+from trainmod.passes.row_sums import expand_row_sums
+from trainmod.passes.schedule import schedule_masks_early
+from trainmod.passes.simplify import simplify
+from trainmod.passes.small_factors import group_small_factors
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the passes need to know of a runtime."""
+
+    # The layout that its convolutions with constant weights want.
+    channels_last: bool
+
+
+def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
+    """Every graph of a program, ready for a lowering."""
+    for graph in graphs:
+        observe("trace", graph)
+    early = [expand_draws, simplify, absorb_scale_and_shift, pool_first]
+    if target.channels_last:
+        early.append(prefer_channels_last)
+    late = [
+        expand_image_operators,
+        expand_row_sums,
+        recompute_gelu,
+        simplify,
+        sink_transposes,
+        simplify,
+        group_small_factors,
+        stage_long_sums,
+    ]
+    for passes in (early, late):
+        graphs = _fold_together([_run(passes, graph) for graph in graphs])
+    return [schedule_masks_early(graph) for graph in graphs]
+
+
+def _run(passes: Sequence[Callable[[Graph], Graph]], graph: Graph) -> Graph:
+    for apply in passes:
+        graph = apply(graph)
+    return graph
+
+
+def _fold_together(graphs: Sequence[Graph]) -> list[Graph]:
+    """Fold constants in all the graphs as one, so that what they share is stored once."""
+    whole = Graph.of([x for graph in graphs for x in graph.results], itertools.chain(*graphs))
+    whole = _run([simplify, fold_constants, simplify], whole)
+    results = iter(whole.results)
+    return [Graph.of(itertools.islice(results, len(graph.results)), whole) for graph in graphs]
