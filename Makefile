@@ -1,14 +1,23 @@
-# Each target sets up what it needs in .venv, once. ARGS goes to the command that it runs.
+# Each target sets up the environment that it needs, once. ARGS goes to the command that it runs.
 
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := pyproject.toml $(wildcard setup.py trainmod/*/*.[ch])
+# One thread a worker, or the libraries' idle threads would spin on each other's cores.
+WORKERS ?= auto
+PYTEST := -m pytest --numprocesses=$(WORKERS)
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+EXPORTER_TESTS := --backend=onnxruntime tests/exporter
+TORCHES ?= 2.14.1 2.15.0 2.16.0
 
-.PHONY: test example bench lint test-examples test-slow
+install = $(@D)/bin/python -m pip install --quiet
+create = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+
+.PHONY: test example bench lint test-examples test-slow test-stock test-torches
+.SECONDARY:
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(ONE_THREAD) $(BIN)/python $(PYTEST) $(ARGS)
 
 example: .venv/.runtimes
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -28,24 +37,38 @@ test-examples: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+test-stock: test-torch-2.13.0
+
+# Not in CI: PyPI has these only as CUDA builds, of several gigabytes each.
+test-torches: $(TORCHES:%=test-torch-%)
+
+test-torch-%: .venv-torch-%/.ready
+	$(ONE_THREAD) $(<D)/bin/python $(PYTEST) $(EXPORTER_TESTS) $(ARGS)
+
 # torch goes in first and alone: a dependency's open range would pull in a newer CUDA build.
 .venv/.torch:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' || { \
 	  echo "onnxruntime-training needs Python 3.11 or 3.12: try make PYTHON=python3.11"; exit 1; }
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0
+	$(create)
+	$(install) torch==2.13.0
 	touch $@
 
 .venv/.runtimes: $(SOURCES) | .venv/.torch
-	$(INSTALL) --editable ".[executorch,onnxruntime-training,export]" scikit-learn
+	$(install) --editable ".[executorch,onnxruntime-training,export]" executorch==1.4.1 scikit-learn
 	touch $@
 
 .venv/.dev: $(SOURCES) | .venv/.torch
-	$(INSTALL) --editable ".[dev]"
+	$(install) --editable ".[dev]"
 	touch $@ .venv/.runtimes
 
 # Stock onnxruntime cannot share an environment with the training build.
 .venv-stock/.ready: $(SOURCES)
-	test -x .venv-stock/bin/python || $(PYTHON) -m venv .venv-stock
-	.venv-stock/bin/python -m pip install --quiet --editable ".[onnxruntime]"
+	$(create)
+	$(install) --editable ".[onnxruntime]"
+	touch $@
+
+.venv-torch-%/.ready: $(SOURCES)
+	$(create)
+	$(install) torch==$*
+	$(install) --editable ".[onnxruntime,test]"
 	touch $@

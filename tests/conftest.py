@@ -11,6 +11,7 @@ from tests.support import BACKENDS, ROOT
 
 # Tests import onnxruntime themselves, and its stock build would report usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Verify the graph after each pass.
 os.environ.setdefault("TRAINMOD_CHECK_PASSES", "1")
 
 
@@ -79,8 +80,8 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of reference models and public data that may lie beside the checkout."""
+    """The folder of public data that may lie beside the checkout."""
     folder = ROOT.parent / "shared"
-    if not (folder / "reference" / "models.py").is_file():
-        pytest.skip("needs the reference models and public data in ../shared")
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the public data in ../shared")
     return folder

@@ -1,5 +1,6 @@
 """A folder of artifacts and PyTorch's answers, each made when a test first asks for it."""
 
+import fcntl
 import importlib
 import importlib.util
 import pickle
@@ -87,6 +88,12 @@ class Recordings:
         self.failures = {}
 
     def case(self, name, backend):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / f"{name}.lock", "w") as lock:  # workers share the folder
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return self._case(name, backend)
+
+    def _case(self, name, backend):
         answers = self.folder / name / "answers.pickle"
         path = self.folder / name / backend / f"model{SUFFIXES[backend]}"
         path.parent.mkdir(parents=True, exist_ok=True)
