@@ -56,13 +56,13 @@ def refusal(model, folder, example=X, **options):
 
 def test_verification_imports_nothing_that_makes_the_artifact():
     allowed = ("trainmod.frontends.torch.verification", "trainmod.frontends.torch.snapshot")
-    allowed += ("trainmod.frontends.torch.process",)
+    allowed += ("trainmod.frontends.torch.process", "trainmod.frontends.torch.compat")
     for file in pathlib.Path(verification.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     name = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
-                    assert "trainmod.export" not in name or name.startswith(allowed), file
+                    assert "trainmod.frontends" not in name or name.startswith(allowed), file
 
 
 def plant(monkeypatch, fault):

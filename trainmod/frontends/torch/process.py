@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.tracing.location import is_users
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -96,14 +97,6 @@ def replaced_here(owner: Any, name: str, replacement: Callable[..., Any] | bool)
             delattr(owner, name)
 
 
-def _is_compiling() -> bool:
-    return bool(globals()["_is_compiling_flag"])
-
-
-def _is_exporting() -> bool:
-    return bool(globals()["_is_exporting_flag"])
-
-
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Make torch's `is_compiling` and `is_exporting` true in this thread.
@@ -112,11 +105,11 @@ def compiling() -> Iterator[None]:
     identity and its globals, and gets code that converts the flag.
     """
     with contextlib.ExitStack() as stack:
-        for name, answer in (("is_compiling", _is_compiling), ("is_exporting", _is_exporting)):
+        for name, flag, code in compat.COMPILER_FLAGS:
             function = getattr(torch.compiler, name)
             stack.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = answer.__code__
-            stack.enter_context(replaced_here(torch.compiler, f"_{name}_flag", True))
+            function.__code__ = code
+            stack.enter_context(replaced_here(*flag, True))
         yield
 
 

@@ -1,1 +1,1 @@
-"""How each of torch's operators becomes primitives."""
+"""What becomes of each torch operator. `table.handling` is the place to look one up."""

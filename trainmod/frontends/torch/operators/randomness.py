@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-aten = torch.ops.aten
+from trainmod.frontends.torch import compat
 
 # (shape, coarse) -> float32 draws from [0, 1)
 Source = Callable[[Sequence[Any], bool], Tensor]
@@ -48,7 +47,7 @@ def next_key() -> int:
     It comes from torch's generator, and not from a counter, because activation checkpointing
     rewinds that generator to draw the same masks again.
     """
-    with _disable_current_modes():
+    with compat.no_dispatch_modes():
         return int(torch.randint(1 << 32, ()))
 
 
@@ -188,46 +187,47 @@ def _randint_like(source: Source, x: Tensor, *bounds: int, dtype: Any = None, **
     return _randint(source, *bounds, x.shape, dtype=dtype or x.dtype)
 
 
-DRAWS: dict[Any, Callable[..., Any]] = {
-    aten.native_dropout.default: _dropout,
-    aten.bernoulli.p: _flip,
-    aten.bernoulli.default: lambda source, p, **_: _flip(source, p, p),
-    aten.bernoulli_.float: lambda source, x, p=0.5, **_: x.copy_(_flip(source, x, p)),
-    aten.bernoulli_.Tensor: lambda source, x, p, **_: x.copy_(_flip(source, x, p)),
-    aten.rand.default: _new(_uniform),
-    aten.randn.default: _new(_normal),
-    aten.rand_like.default: _like(_uniform),
-    aten.randn_like.default: _like(_normal),
-    aten.uniform_.default: _in_place(_uniform),
-    aten.normal_.default: _in_place(_normal),
-    aten.exponential_.default: _in_place(_exponential),
-    aten.normal.Tensor_float: _normal_around,
-    aten.normal.float_Tensor: _normal_around,
-    aten.normal.Tensor_Tensor: _normal_around,
-    aten.randint.default: _randint,
-    aten.randint.low: _randint,
-    aten.normal.float_float: _new(_normal),
-    aten.log_normal_.default: _in_place(_log_normal),
-    aten.cauchy_.default: _in_place(_cauchy),
-    aten.geometric_.default: _in_place(_geometric),
-    aten.randint_like.default: _randint_like,
-    aten.randint_like.low_dtype: _randint_like,
-    aten.multinomial.default: _multinomial,
-    aten.rrelu_with_noise.default: _rrelu,
-    aten.rrelu_with_noise_.default: lambda source, x, *args: x.copy_(_rrelu(source, x, *args)),
-    aten.randperm.default: _permutation,
+_DRAWS: dict[str, Callable[..., Any]] = {
+    "native_dropout.default": _dropout,
+    "bernoulli.p": _flip,
+    "bernoulli.default": lambda source, p, **_: _flip(source, p, p),
+    "bernoulli_.float": lambda source, x, p=0.5, **_: x.copy_(_flip(source, x, p)),
+    "bernoulli_.Tensor": lambda source, x, p, **_: x.copy_(_flip(source, x, p)),
+    "rand.default": _new(_uniform),
+    "randn.default": _new(_normal),
+    "rand_like.default": _like(_uniform),
+    "randn_like.default": _like(_normal),
+    "uniform_.default": _in_place(_uniform),
+    "normal_.default": _in_place(_normal),
+    "exponential_.default": _in_place(_exponential),
+    "normal.Tensor_float": _normal_around,
+    "normal.float_Tensor": _normal_around,
+    "normal.Tensor_Tensor": _normal_around,
+    "randint.default": _randint,
+    "randint.low": _randint,
+    "normal.float_float": _new(_normal),
+    "log_normal_.default": _in_place(_log_normal),
+    "cauchy_.default": _in_place(_cauchy),
+    "geometric_.default": _in_place(_geometric),
+    "randint_like.default": _randint_like,
+    "randint_like.low_dtype": _randint_like,
+    "multinomial.default": _multinomial,
+    "rrelu_with_noise.default": _rrelu,
+    "rrelu_with_noise_.default": lambda source, x, *args: x.copy_(_rrelu(source, x, *args)),
+    "randperm.default": _permutation,
 }
 
 # These operators take a generator in an overload of its own, and draw from the hash too.
 _WITHOUT_GENERATOR = {
-    aten.rand.generator: aten.rand.default,
-    aten.randn.generator: aten.randn.default,
-    aten.rand_like.generator: aten.rand_like.default,
-    aten.randn_like.generator: aten.randn_like.default,
-    aten.randint.generator: aten.randint.default,
-    aten.randint.low_generator: aten.randint.low,
-    aten.randint_like.generator: aten.randint_like.default,
-    aten.randint_like.low_generator_dtype: aten.randint_like.low_dtype,
-    aten.randperm.generator: aten.randperm.default,
+    "rand.generator": "rand.default",
+    "randn.generator": "randn.default",
+    "rand_like.generator": "rand_like.default",
+    "randn_like.generator": "randn_like.default",
+    "randint.generator": "randint.default",
+    "randint.low_generator": "randint.low",
+    "randint_like.generator": "randint_like.default",
+    "randint_like.low_generator_dtype": "randint_like.low_dtype",
+    "randperm.generator": "randperm.default",
 }
-DRAWS |= {overload: DRAWS[plain] for overload, plain in _WITHOUT_GENERATOR.items()}
+_DRAWS |= {overload: _DRAWS[plain] for overload, plain in _WITHOUT_GENERATOR.items()}
+DRAWS = compat.by_overload(_DRAWS)

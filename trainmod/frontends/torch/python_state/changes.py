@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.python_state import bounds
 from trainmod.frontends.torch.python_state.comparison import are_equal_literals
 from trainmod.frontends.torch.python_state.experiment import Experiment
@@ -29,7 +30,7 @@ class Changes:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._ours: set[tuple[int, str]] = set()
         for module in (module for model in models for module in model.modules()):
-            for table in (module._buffers, module._parameters):
+            for table in (compat.buffer_table(module), compat.parameter_table(module)):
                 self._ours |= {(id(table), name) for name, x in table.items() if x is not None}
 
     def since(self, snapshot: Snapshot) -> list[Slot]:

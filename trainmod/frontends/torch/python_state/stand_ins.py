@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.process import replaced_here
 from trainmod.frontends.torch.python_state import bounds
 from trainmod.frontends.torch.python_state.experiment import Experiment

@@ -16,18 +16,15 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch.fx.experimental import sym_node, symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from trainmod.arrays import Array
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.sizes.expressions import from_torch
 from trainmod.frontends.torch.tracing.location import Location, frames_from, is_users, locate
 from trainmod.ir import dims
 from trainmod.ir.samples import Samples
 
-_MESSENGERS = {sym_node.__file__, symbolic_shapes.__file__, torch.__file__, __file__}
+_MESSENGERS = {*compat.QUESTION_FILES, __file__}
 # Torch's functions that work out strides, which a graph does not have.
 _LAYOUT = re.compile("contiguous|stride|should_swap|memory_format|channels_last|overlapping")
 # Calls whose C++ asks only about strides.
@@ -55,11 +52,11 @@ class Generality(enum.Enum):
     NONE = enum.auto()
 
 
-class Environment(ShapeEnv):
+class Environment(compat.SymbolTable):
     """Torch's table of symbols. Its `guards` hold only what the graph relies on."""
 
     def __init__(self, generality: Generality) -> None:
-        super().__init__(specialize_zero_one=False, duck_shape=False)
+        super().__init__()
         self.generality = generality
         self.samples = Samples({})
         # Formulas and their traced values, where another value may or may not change the result.
@@ -74,19 +71,15 @@ class Environment(ShapeEnv):
         self._allowed: tuple[int, Array] = (0, np.array([True]))
         self._values: dict[Any, Array | None] = {}
 
-    def evaluate_sym_node(
-        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
-        question, hint = sym_node.expr, sym_node.hint
-        if hint is not None and question.free_symbols and not self._suppress_guards_tls():
-            asker = _asker(sys._getframe())
-            if not isinstance(hint, bool):
-                self.depends_on_hints |= asker is Asker.TORCH
-                if asker is Asker.MODEL:
-                    self.branches[sympy.Eq(question, hint)] = None
-            elif (answer := self._answer(question, hint, fallback_value, asker)) is not None:
-                return sympy.true if answer else sympy.false
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+    def answer(self, question: Any, traced: Any, default: bool | None) -> bool | None:
+        asker = _asker(sys._getframe())
+        if isinstance(traced, bool):
+            return self._answer(question, traced, default, asker)
+        # It asks for a size as a plain number.
+        self.depends_on_hints |= asker is Asker.TORCH
+        if asker is Asker.MODEL:
+            self.branches[sympy.Eq(question, traced)] = None
+        return None
 
     def _answer(self, question: Any, hint: bool, default: bool | None, asker: Asker) -> bool | None:
         """The answer, if it needs no condition. `default` leads to a path that suits any size."""
@@ -112,24 +105,23 @@ class Environment(ShapeEnv):
         self.depends_on_hints |= is_torchs
         return None
 
-    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
-        self.replaced_at.setdefault(a, locate(frames_from(sys._getframe()), {}))
-        super()._set_replacement(a, tgt, msg)
+    def on_elimination(self, symbol: sympy.Symbol) -> None:
+        self.replaced_at.setdefault(symbol, locate(frames_from(sys._getframe()), {}))
 
     def branch(self, question: Any) -> bool:
         """The answer to a comparison that the model hands to torch, as in `is_causal=n > 1`."""
-        answer = self._answer(question.node.expr, question.node.hint, None, Asker.MODEL)
-        return bool(super().evaluate_sym_node(question.node) if answer is None else answer)
+        answer = self._answer(compat.formula(question), compat.hint(question), None, Asker.MODEL)
+        return self.assume(question) if answer is None else answer
 
     def decide(self, question: Any) -> bool | None:
         """The answer to `question` if it is the same at all sizes, and else None."""
         if isinstance(question, bool):
             return question
-        fact = question if question.node.hint else torch.sym_not(question)
-        if self.generality is Generality.NONE or self.always(fact.node.expr):
-            torch._check(fact)
-            return bool(question.node.hint)
-        self._open[fact.node.expr] = None
+        fact = question if compat.hint(question) else torch.sym_not(question)
+        if self.generality is Generality.NONE or self.always(compat.formula(fact)):
+            compat.check(fact)
+            return bool(compat.hint(question))
+        self._open[compat.formula(fact)] = None
         return None
 
     def count_decided(self) -> int:
@@ -139,9 +131,9 @@ class Environment(ShapeEnv):
     def doubt(self, size: Any) -> None:
         """Go on with the traced value of `size`, and have others tried before they are accepted."""
         if isinstance(size, torch.SymInt | torch.SymBool):
-            formula, traced = size.node.expr, size.node.hint
+            formula, traced = compat.formula(size), compat.hint(size)
             if self.values(formula) is None:
-                size.node.evaluate()
+                compat.fix(size)
             elif formula.free_symbols:
                 self.doubts[formula] = int(traced)
                 if isinstance(size, torch.SymBool):
@@ -174,9 +166,7 @@ class Environment(ShapeEnv):
         if self.samples.is_complete:
             above_one = np.min(list(self.samples.sizes.values()), axis=0) > 1
             return self._holds(fact, self.allowed() & above_one)
-        from_two = ValueRanges(2, int_oo)
-        ranges = tuple((symbol, from_two) for symbol in fact.free_symbols)
-        return self._maybe_evaluate_static(fact, var_to_range=ranges) is sympy.true
+        return self.proves(fact, least=2)
 
     def _holds(self, fact: Any, where: Array) -> bool:
         values = self.values(fact)
@@ -187,9 +177,9 @@ def _asker(frame: FrameType) -> Asker:
     """C++ has no frame, but it calls a node's methods, where Python goes through a SymBool's."""
     is_python = False
     while frame.f_code.co_filename in _MESSENGERS and frame.f_back is not None:
-        if frame.f_code.co_name in ("expect_true", "_check_with"):
+        if frame.f_code.co_name in compat.CHECK_FUNCTIONS:
             return Asker.CHECK
-        is_python = frame.f_code.co_filename != sym_node.__file__
+        is_python = frame.f_code.co_filename != compat.SYM_NODE_FILE
         if not is_python and str(frame.f_locals.get("file")).endswith(_LAYOUT_FILES):
             return Asker.LAYOUT
         frame = frame.f_back

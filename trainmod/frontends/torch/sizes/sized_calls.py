@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import SymBool, SymFloat, SymInt
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from trainmod.frontends.torch import process
+from trainmod.frontends.torch import compat, process
+from trainmod.frontends.torch.compat import FakeTensor, tree_map_only
 from trainmod.frontends.torch.sizes import sized_forms, sized_views
 
 
@@ -42,9 +41,9 @@ def keeping_sizes() -> Iterator[None]:
         process.replaced_here(F, "scaled_dot_product_attention", attention),
         process.replaced_here(math, "sqrt", size_sqrt),
         # Else the gradient of a write to a view is found by strides, which hold at one size only.
-        torch.autograd.grad_mode._force_original_view_tracking(True),
+        compat.views_replayed(),
         # Filling the cache of fake results costs more than it saves when sizes are formulas.
-        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
+        compat.no_fake_cache(),
         _SizedCalls(),
     ):
         yield
@@ -53,8 +52,8 @@ def keeping_sizes() -> Iterator[None]:
 def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         kinds = set(map(type, args))
-        is_of_sizes = SymInt in kinds and kinds <= {int, SymInt} and args[1:] and not kwargs
-        if is_of_sizes:
+        is_of_sizes = SymInt in kinds and kinds <= {int, SymInt}
+        if is_of_sizes and len(args) > 1 and not kwargs:
             return functools.reduce(symbolic, args)
         return plain(*args, **kwargs)
 
@@ -71,14 +70,15 @@ class _SizedCalls(TorchFunctionMode):
         has_comparison = SymBool in map(type, (*args, *kwargs.values()))
         if has_comparison and not getattr(func, "__name__", "").startswith("sym_"):
             args, kwargs = tree_map_only(SymBool, _answered, (args, kwargs))
-        general = sized_forms.GENERAL.get(func)
-        if general is not None and sized_views.is_dynamic((args, kwargs)):
-            result = general(*args, **kwargs)
+        form = sized_forms.FORMS.get(func)
+        if form is not None and sized_views.is_dynamic((args, kwargs)):
+            result = form(*args, **kwargs)
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs)
 
 
 def _answered(question: Any) -> bool:
-    node = question.node
-    return bool(question if node.hint is None else node.shape_env.branch(question))
+    if compat.hint(question) is None:
+        return bool(question)
+    return bool(compat.symbol_table(question).branch(question))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import SymInt, Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.compat import statically_known_true, tree_leaves
 from trainmod.frontends.torch.operators.composites import pooling
 from trainmod.frontends.torch.sizes import sized_views
 
@@ -86,7 +86,7 @@ def _unfold(x: Tensor, dimension: int, size: Any, step: Any) -> Any:
     if not sized_views.is_dynamic([size, step]):
         return NotImplemented
     axis = dimension % x.ndim
-    torch._check(size <= x.shape[axis], lambda: f"a window of {size} does not fit")
+    compat.check(size <= x.shape[axis], lambda: f"a window of {size} does not fit")
     starts = torch.arange((x.shape[axis] - size) // step + 1) * step
     return x[(slice(None),) * axis + (starts[:, None] + torch.arange(size),)].movedim(axis + 1, -1)
 
@@ -154,7 +154,7 @@ def _set_item(x: Tensor, index: Any, value: Any) -> Any:
     return NotImplemented if found is None else found[0].__setitem__(found[1], value)
 
 
-GENERAL: dict[Any, Callable[..., Any]] = {
+FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _get_item,
     Tensor.__setitem__: _set_item,
     **dict.fromkeys((torch.split, Tensor.split), _split),

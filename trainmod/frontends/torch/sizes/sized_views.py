@@ -7,15 +7,14 @@ here returns the arguments for the operator's rule, and a fake result.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common import make_contiguous_strides_for
-from torch.utils._pytree import tree_leaves
 
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.compat import OpOverload, make_contiguous_strides_for, tree_leaves
 from trainmod.frontends.torch.sizes.questions import Environment, Generality
 
 aten = torch.ops.aten
@@ -29,13 +28,15 @@ _THE_END = 1 << 62
 def is_dynamic(args: Any) -> bool:
     """Whether there is a dynamic size among `args`, or in the layout of a tensor among them."""
     return any(
-        getattr(x, "_has_symbolic_sizes_strides", isinstance(x, torch.SymInt | torch.SymFloat))
+        compat.has_dynamic_layout(x)
+        if isinstance(x, Tensor)
+        else isinstance(x, torch.SymInt | torch.SymFloat)
         for x in tree_leaves(args)
     )
 
 
 def _hint(size: Size) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
+    return size if isinstance(size, int) else int(compat.hint(size))
 
 
 def _smaller(env: Environment, a: Size, b: Size) -> Size:
@@ -63,8 +64,8 @@ def _simplest(env: Environment, size: Size, *candidates: Size) -> Size:
     """`size`, or a number or candidate that it always equals."""
     for candidate in (_hint(size), *candidates):
         is_equal = size == candidate
-        if isinstance(is_equal, torch.SymBool) and env.always(is_equal.node.expr):
-            torch._check(is_equal)
+        if isinstance(is_equal, torch.SymBool) and env.always(compat.formula(is_equal)):
+            compat.check(is_equal)
             return candidate
     return size
 
@@ -77,13 +78,14 @@ def _span(env: Environment, size: Size, start: Size, end: Size, step: Size) -> t
             return size
         return _smaller(env, _larger(env, _from_front(env, index, size), 0), size)
 
-    torch._check(step > 0, lambda: "slice step must be positive")
+    compat.check(step > 0, lambda: "slice step must be positive")
     first = 0 if start is None else clamped(start)
     length = _larger(env, (size if end is None else clamped(end)) - first, 0)
     count = (length + step - 1) // step
     is_single = isinstance(count, torch.SymInt) and _hint(count) == 1
-    if env.generality is Generality.NONEMPTY and is_single and env.always((count <= 1).node.expr):
-        torch._check(count == 1)
+    may_assume = env.generality is Generality.NONEMPTY
+    if may_assume and is_single and env.always(compat.formula(count <= 1)):
+        compat.check(count == 1)
     return first, _simplest(env, count)
 
 
@@ -113,7 +115,7 @@ def _slice_backward(
 
 def _position(env: Environment, index: Size, size: Size) -> Size:
     for fits in (index >= -size, index < size):
-        torch._check_index(fits, lambda: f"index {index} is out of range for a size of {size}")
+        compat.check_index(fits, lambda: f"index {index} is out of range for a size of {size}")
     return _from_front(env, index, size)
 
 
@@ -133,11 +135,11 @@ def _select_backward(
 def pieces(x: Tensor, length: Size, axis: int) -> tuple[Tensor, ...]:
     """`split`. A smaller size gives fewer pieces; here it gives empty ones, often as good."""
     size = x.shape[axis]
-    env = (size if isinstance(size, torch.SymInt) else length).node.shape_env
-    torch._check(length > 0, lambda: f"split_size must be positive, but is {length}")
+    env = compat.symbol_table(size if isinstance(size, torch.SymInt) else length)
+    compat.check(length > 0, lambda: f"split_size must be positive, but is {length}")
     number = _simplest(env, (size + length - 1) // length)
     count = max(_hint(number), 1)
-    torch._check(number <= count)
+    compat.check(number <= count)
     env.doubt(number)
     env.depends_on_hints |= isinstance(number, torch.SymInt)
     return tuple(aten.slice(x, axis, i * length, (i + 1) * length) for i in range(count))
@@ -148,13 +150,13 @@ def _view(env: Environment, func: OpOverload, x: Tensor, sizes: Sequence[Size]) 
     free = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size == -1]
     if len(free) == 1:
         rest = math.prod(shape[: free[0]] + shape[free[0] + 1 :])
-        torch._check(rest != 0, lambda: f"the size -1 in {shape} could be any number")
+        compat.check(rest != 0, lambda: f"the size -1 in {shape} could be any number")
         shape[free[0]] = _simplest(env, count // rest, *x.shape)
-    torch._check(
+    compat.check(
         math.prod(shape) == count, lambda: f"shape {sizes} is invalid for input of size {count}"
     )
     for size in shape:
-        torch._check(size >= 0, lambda: f"shape {sizes} is invalid")
+        compat.check(size >= 0, lambda: f"shape {sizes} is invalid")
     return (x, shape), _strided(env, x, shape, _view_strides(env, x, shape))
 
 
@@ -168,13 +170,13 @@ def _view_strides(env: Environment, x: Tensor, shape: Sequence[Size]) -> Sequenc
 
 def _squeeze(env: Environment, func: OpOverload, x: Tensor, axes: Any = None) -> Traced:
     """An axis that is 1 only at some sizes stays, and those sizes are in doubt."""
-    chosen = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    chosen = range(x.ndim) if axes is None else tree_leaves(axes)
     dropped = set()
     for axis in chosen if x.ndim else ():
         is_one = env.decide(x.shape[axis] == 1)
         if is_one is None and _hint(x.shape[axis]) == 1:
             is_one = env.depends_on_hints = True
-            torch._check(x.shape[axis] == 1)
+            compat.check(x.shape[axis] == 1)
         elif is_one is None:
             env.doubt(x.shape[axis] != 1)
         if is_one:
@@ -186,10 +188,10 @@ def _squeeze(env: Environment, func: OpOverload, x: Tensor, axes: Any = None) ->
 
 def _pad(env: Environment, _: OpOverload, x: Tensor, amounts: Sequence[Size], fill: Any) -> Traced:
     shape = list(x.shape)
-    torch._check(len(amounts) in range(0, 2 * x.ndim + 1, 2), lambda: f"cannot pad by {amounts}")
+    compat.check(len(amounts) in range(0, 2 * x.ndim + 1, 2), lambda: f"cannot pad by {amounts}")
     for i in range(len(amounts) // 2):
         size = shape[-1 - i] + amounts[2 * i] + amounts[2 * i + 1]
-        torch._check(size >= 0, lambda: f"padding by {amounts} leaves a negative size")
+        compat.check(size >= 0, lambda: f"padding by {amounts} leaves a negative size")
         shape[-1 - i] = _simplest(env, size)
     return (x, amounts, fill), x.new_empty(shape)
 
@@ -199,16 +201,29 @@ def _copy(env: Environment, _: OpOverload, x: Tensor, source: Tensor, *rest: Any
     return (x, source, *rest), torch.empty_like(x)
 
 
-GENERAL: dict[OpOverload, Callable[..., Traced]] = {
-    aten.slice.Tensor: _slice,
-    aten.slice_backward.default: _slice_backward,
-    aten.select.int: _select,
-    aten.select_backward.default: _select_backward,
-    aten.view.default: _view,
-    aten._unsafe_view.default: _view,
-    aten.squeeze.default: _squeeze,
-    aten.squeeze.dim: _squeeze,
-    aten.squeeze.dims: _squeeze,
-    aten.copy.default: _copy,
-    aten.constant_pad_nd.default: _pad,
-}
+def convolution(env: Environment, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The fake result alone, of a convolution or of its backward pass."""
+    # Torch compares the sizes with thresholds to pick a kernel, which is nothing to the graph.
+    with env.suppress_guards():
+        out = op(x, *args, **kwargs)
+    if isinstance(out, Tensor):
+        for size in (*x.shape[2:], *out.shape[2:]):
+            compat.check(size > 0)
+    return out
+
+
+SHAPES = compat.by_overload(
+    {
+        "slice.Tensor": _slice,
+        "slice_backward.default": _slice_backward,
+        "select.int": _select,
+        "select_backward.default": _select_backward,
+        "view.default": _view,
+        "_unsafe_view.default": _view,
+        "squeeze.default": _squeeze,
+        "squeeze.dim": _squeeze,
+        "squeeze.dims": _squeeze,
+        "copy.default": _copy,
+        "constant_pad_nd.default": _pad,
+    }
+)

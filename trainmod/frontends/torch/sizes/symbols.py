@@ -8,14 +8,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.export.dynamic_shapes import Dim as ExportDim
-from torch.export.dynamic_shapes import _DerivedDim, _DimHint, _DimHintType, _StaticDim
-from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from trainmod.arrays import Array
 from trainmod.errors import ExportError
 from trainmod.extents import Extent
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.sizes import sized_calls
 from trainmod.frontends.torch.sizes.expressions import from_torch
 from trainmod.frontends.torch.sizes.questions import Environment, Generality
@@ -55,7 +53,9 @@ class Symbols:
         }
         shapes: dict[str, list[Any]] = {name: list(shape) for name, (shape, _) in inputs.items()}
         # A derived dimension, such as 2 * frames, comes after the one that it is derived from.
-        for (name, axis), spec in sorted(axes.items(), key=lambda x: isinstance(x[1], _DerivedDim)):
+        for (name, axis), spec in sorted(
+            axes.items(), key=lambda x: isinstance(x[1], compat.DerivedDim)
+        ):
             shapes[name][axis] = self._dimension(name, axis, shapes[name][axis], spec)
         names = {str(theirs): ours.name for theirs, ours in self._ours.items()}
         self.environment.samples = Samples(
@@ -66,15 +66,15 @@ class Symbols:
 
     def _dimension(self, input_name: str, axis: int, example: int, spec: Any) -> Any:
         where = f"dimension {axis} of input {input_name!r}"
-        if spec is None or isinstance(spec, int | _StaticDim):
+        if spec is None or isinstance(spec, int | compat.StaticDim):
             return example
-        if isinstance(spec, _DimHint):
-            if spec.type == _DimHintType.STATIC:
+        if isinstance(spec, compat.DimHint):
+            if spec.type == compat.DimHintType.STATIC:
                 return example
             name = f"{input_name}_{axis}"
-            if spec.type == _DimHintType.AUTO:
+            if spec.type == compat.DimHintType.AUTO:
                 self._may_be_fixed.add(name)
-        elif isinstance(spec, _DerivedDim):
+        elif isinstance(spec, compat.DerivedDim):
             if spec.root.__name__ in self._sizes:
                 return spec.fn(self._sizes[spec.root.__name__])
             name = f"{input_name}_{axis}"
@@ -105,12 +105,11 @@ class Symbols:
         if name in self._fixed:
             return self._fixed[name]
         hint = self.hints.setdefault(name, max(example, 2))  # 1 would take the most shortcuts
-        source = ConstantSource(f"{name}_{len(self._sizes)}")
-        symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self._ours[symbol] = dims.symbol(name, hint)
-        size = self.environment.create_symintnode(symbol, hint=hint)
         least, greatest = _widened(least, greatest)
-        self.environment.constrain_symbol_range(symbol, least, greatest or _UNBOUNDED)
+        symbol, size = self.environment.new_size(
+            f"{name}_{len(self._sizes)}", hint, least, greatest or _UNBOUNDED
+        )
+        self._ours[symbol] = dims.symbol(name, hint)
         return size
 
     @contextlib.contextmanager
@@ -140,7 +139,7 @@ class Symbols:
     def expression(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt | torch.SymFloat):
             return size
-        expression = size.node.expr
+        expression = compat.formula(size)
         if expression.free_symbols:
             expression = from_torch(expression).xreplace(self._ours)
         if expression.free_symbols:
@@ -152,7 +151,7 @@ class Symbols:
 
     def depends_on_data(self, sizes: Iterable[Any]) -> bool:
         return any(
-            not size.node.expr.free_symbols <= self._ours.keys()
+            not compat.formula(size).free_symbols <= self._ours.keys()
             for size in sizes
             if isinstance(size, torch.SymInt)
         )
@@ -179,7 +178,7 @@ class Symbols:
         return result
 
     def _fixed_where(self, size: torch.SymInt) -> str:
-        place = self.environment.replaced_at.get(size.node._expr)
+        place = self.environment.replaced_at.get(compat.first_formula(size))
         return f" (see {place.file}:{place.line})" if place and place.file else ""
 
     def conditions(self) -> tuple[Extent, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.snapshot.holders import MISSING, Holder, TensorContents
 from trainmod.frontends.torch.snapshot.reach import Reach
 
@@ -96,5 +96,5 @@ def preserved(
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Torch computes for real here, even in the middle of a trace."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with compat.no_dispatch_modes(), compat.no_function_modes():
         yield

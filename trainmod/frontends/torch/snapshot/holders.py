@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainmod.frontends.torch import compat
+
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()
 
 
@@ -316,7 +318,7 @@ def _is_leaf(x: torch.Tensor) -> bool:
 
 
 def _place(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
+    return compat.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype
 
 
 class TensorContents(Single):

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.snapshot import holders
 from trainmod.frontends.torch.snapshot.holders import Holder
 
@@ -35,7 +36,6 @@ _OPAQUE = re.compile(
 )
 _FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "trainmod"}
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _CACHE = type(functools.cache(len))
 _DATA = {
     *(dict, list, set, collections.deque, collections.defaultdict, collections.Counter),
@@ -112,7 +112,7 @@ class Reach:
         kind = type(x)
         if kind.__dictoffset__ and kind not in weakref.ProxyTypes:
             attributes = object.__getattribute__(x, "__dict__")
-            for name in _REGISTRIES if issubclass(kind, nn.Module) else ():
+            for name in compat.MODULE_TABLES if issubclass(kind, nn.Module) else ():
                 registry = attributes.get(name)
                 if isinstance(registry, dict) and self._is_new(id(registry), registry):
                     self._hold(holders.Attributes(registry, path))
@@ -167,7 +167,7 @@ class Reach:
             return
         self.tensors.append((path, x))
         self._hold(holders.TensorFields(x, path), keys=())
-        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        for name in compat.TENSOR_HOOK_TABLES:
             self._add(getattr(x, name), f"{path}.{name}")
 
     def _visit_class(self, kind: type) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.tensors import numpy_dtype
 from trainmod.frontends.torch.tracing.stand_ins import StandIns
 from trainmod.frontends.torch.tracing.tracer import Tracer

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.snapshot import untraced
 from trainmod.frontends.torch.tensors import to_array

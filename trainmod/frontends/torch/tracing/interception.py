@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import utils as functorch_utils
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch import process
+from trainmod.frontends.torch import compat, process
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.snapshot import untraced
 from trainmod.frontends.torch.tracing import reading
 from trainmod.frontends.torch.tracing.location import Location, is_users
@@ -31,9 +29,8 @@ _NEED_MEMORY = {Tensor.data_ptr, Tensor.__dlpack__, Tensor.__reduce_ex__, Tensor
 _OF_TRACING = (
     ExportError,
     NotImplementedError,
-    fake_tensor.UnsupportedFakeTensorException,
-    fake_tensor.UnsupportedOperatorException,
-    *reading.DATA_DEPENDENT,
+    *compat.UNSUPPORTED_FAKE_ERRORS,
+    *compat.DATA_DEPENDENT_ERRORS,
 )
 
 
@@ -49,12 +46,12 @@ class Interception(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         # The arguments of a custom Function pass no mode, but they all pass this function.
-        unwrap = functorch_utils.unwrap_dead_wrappers
+        unwrap = compat.UNWRAP_FUNCTION_ARGUMENTS.get()
 
         def substitute(args: Any) -> Any:
             return unwrap(self._substituted(args))
 
-        with process.replaced_here(functorch_utils, "unwrap_dead_wrappers", substitute), self:
+        with process.replaced_here(*compat.UNWRAP_FUNCTION_ARGUMENTS, substitute), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,7 +114,7 @@ class Interception(TorchFunctionMode):
         """A constant's contents. They are read-only, as no write to them would be traced."""
         tracer, x = self._tracer, args[0]
         if isinstance(x, FakeTensor):
-            x = reading.contents(tracer.read(x), tracer.location(), tracer.values_read)
+            x = tracer.contents(x)
             if x is None or args[0].is_complex():
                 raise reading.data_dependent(tracer.location())
         with untraced():
@@ -131,7 +128,7 @@ class Interception(TorchFunctionMode):
         for error, cause, location in self._failures + below:
             frames = traceback.walk_tb(error.__traceback__)
             if any(is_users(frame.f_code.co_filename) for frame, _ in frames):
-                if isinstance(cause, reading.DATA_DEPENDENT):
+                if isinstance(cause, compat.DATA_DEPENDENT_ERRORS):
                     cause = reading.data_dependent(location)
                 raise ExportError(
                     f"the model caught an error that the code {location} raises only when it is "

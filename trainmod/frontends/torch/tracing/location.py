@@ -12,6 +12,8 @@ from types import FrameType
 import sympy
 import torch
 
+from trainmod.frontends.torch import compat
+
 _NOT_THE_USERS = (
     *(package.__path__[0] + os.sep for package in (torch, sympy)),
     str(Path(__file__).parents[3]) + os.sep,
@@ -52,7 +54,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) ->
         code = frame.f_code
         if file is None and is_users(code.co_filename):
             file, line = code.co_filename, number
-        if submodule is None and code.co_name == "_call_impl":
+        if submodule is None and compat.is_module_call(frame):
             submodule = names.get(id(frame.f_locals.get("self")))
         if submodule is not None and file is not None:
             break

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.tracing.location import Location, frames_from
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import evaluate
 from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
-
-DATA_DEPENDENT = (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
-
-READERS: dict[str, Any] = {
-    "aten::_local_scalar_dense": lambda x: x.item(),
-    "aten::equal": np.array_equal,
-    "aten::allclose": np.allclose,
-}
 
 
 def data_dependent(location: Location) -> ExportError:
@@ -41,21 +26,23 @@ def data_dependent(location: Location) -> ExportError:
     )
 
 
-def read(name: str, args: Sequence[Any], location: Location, seen: dict[str, Location]) -> Any:
-    """The answer of one of READERS. The named constants that it rests on are added to `seen`."""
+def read(
+    reader: Callable[..., Any], args: Sequence[Any], location: Location, seen: dict[str, Location]
+) -> Any:
+    """`reader` of `args` as arrays. The named constants that it rests on are added to `seen`."""
     values = [x for x in args if isinstance(x, Value)]
     if _is_draw_below_zero(values[0]) or _is_check_of_variances():
         return False
     if not _are_fixed(values, location, seen):
         raise data_dependent(location)
-    return READERS[name](*evaluate(values), *args[len(values) :])
+    return reader(*evaluate(values), *args[len(values) :])
 
 
 def contents(value: Value, location: Location, seen: dict[str, Location]) -> torch.Tensor | None:
     """`value` as a real tensor, unless it changes from step to step."""
     if not _are_fixed([value], location, seen):
         return None
-    with _disable_current_modes():
+    with compat.no_dispatch_modes():
         return torch.tensor(evaluate([value])[0].copy())
 
 

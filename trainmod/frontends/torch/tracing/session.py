@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch import process
+from trainmod.frontends.torch import compat, process
 from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.operators import randomness
 from trainmod.frontends.torch.operators.composites import substituted
 from trainmod.frontends.torch.sizes.symbols import Symbols
@@ -235,8 +234,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
         process.compiling(),
         substituted(),
         symbols.keeping_len_dynamic(),
-        enable_python_dispatcher(),
-        FakeTensorMode(shape_env=symbols.environment, allow_non_fake_inputs=True),
+        compat.fake_tensors(symbols.environment),
     ):
         try:
             yield
@@ -249,7 +247,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
 
 def _explained(error: Exception, location: Location) -> ExportError:
     is_branch = any(x in str(error) for x in (".numpy()", "Operator cond", "Operator while"))
-    if is_branch or isinstance(error, reading.DATA_DEPENDENT):
+    if is_branch or isinstance(error, compat.DATA_DEPENDENT_ERRORS):
         return reading.data_dependent(location)
     if str(error).startswith("Cannot swap"):
         return ExportError(

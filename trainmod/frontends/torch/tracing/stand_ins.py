@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import get_gradient_edge
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.snapshot import untraced
 from trainmod.frontends.torch.tensors import widened
 from trainmod.frontends.torch.tracing import overlaps
@@ -168,11 +169,11 @@ class StandIns:
         """What to compute with in place of `x`: itself, if it is fake or a plain constant."""
         if isinstance(x, FakeTensor):
             return x
-        with torch._C.DisableTorchFunction():
+        with compat.no_function_modes():
             known = self._known.get(id(x))
             # The code may have called `requires_grad_` on a constant since it was first seen.
             if known is None or (known[1] is None and x.requires_grad):
-                if torch._C._functorch.is_functorch_wrapped_tensor(x):
+                if compat.is_functorch_wrapper(x):
                     return x
                 with torch.enable_grad(), self._tracer:
                     made = self._unregistered(x)
@@ -211,7 +212,7 @@ class StandIns:
     def _view(self, real: Tensor, root: str) -> Tensor:
         with untraced():
             offset = overlaps.offset_in(self.tensors[root], real)
-            is_attached = real._base is self.tensors[root] and real.grad_fn is not None
+            is_attached = compat.view_base(real) is self.tensors[root] and real.grad_fn is not None
         assert offset is not None
         whole = self.fakes[root] if is_attached else self._storages[root]
         return overlaps.view_of(whole, tuple(real.shape), real.stride(), offset)
@@ -221,7 +222,8 @@ class StandIns:
             is_leaf = real.is_leaf
             names = [self.name_of(x) for x in leaves_under(real)]
             # A view that was taken under no_grad says that it requires a gradient, but passes none.
-            if is_leaf and real._base is not None and real._base.requires_grad:
+            base = compat.view_base(real)
+            if is_leaf and base is not None and base.requires_grad:
                 return contents
         source = next((name for name in names if name in self.trained), None)
         leaf = contents.detach().requires_grad_()
@@ -239,9 +241,9 @@ class StandIns:
 
 def _copy_hooks(real: Tensor, fake: Tensor) -> None:
     if fake.requires_grad:
-        for hook in (real._backward_hooks or {}).values():
+        for hook in compat.gradient_hooks(real):
             fake.register_hook(hook)
-        for hook in (real._post_accumulate_grad_hooks or {}).values():
+        for hook in compat.post_accumulate_hooks(real):
             fake.register_post_accumulate_grad_hook(lambda _, hook=hook: hook(real))
 
 
@@ -271,5 +273,5 @@ def leaves_under(x: Tensor) -> Iterator[Tensor]:
         if node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
-            if isinstance(node, torch._C._functions.AccumulateGrad):
+            if compat.is_accumulator(node):
                 yield node.variable

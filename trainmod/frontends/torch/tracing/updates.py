@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.tracing.stand_ins import StandIns
 from trainmod.frontends.torch.tracing.tracer import Tracer
 from trainmod.ir import ops
@@ -21,7 +22,7 @@ def places_of(models: Sequence[nn.Module], tensors: Mapping[str, Tensor]) -> dic
     """Where each of the named tensors is registered. The place that it is named for is first."""
     found: dict[int, dict[tuple[int, str], Place]] = {}
     for module in (module for model in models for module in model.modules()):
-        for table in (module._parameters, module._buffers):
+        for table in (compat.parameter_table(module), compat.buffer_table(module)):
             for key, x in table.items():
                 found.setdefault(id(x), {})[id(table), key] = table, key
     return {name: list(found.get(id(x), {}).values()) for name, x in tensors.items()}
@@ -61,7 +62,7 @@ class Changes:
     def _count_hooks(self) -> dict[str, int]:
         weights = {name: self._stand_ins.fakes[name] for name in self._stand_ins.trained}
         return {
-            name: len(x._backward_hooks or ()) + len(x._post_accumulate_grad_hooks or ())
+            name: len(compat.gradient_hooks(x)) + len(compat.post_accumulate_hooks(x))
             for name, x in weights.items()
         }
 

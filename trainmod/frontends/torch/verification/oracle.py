@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainmod.arrays import Array
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.process import quiet
 from trainmod.frontends.torch.snapshot import preserved
 from trainmod.frontends.torch.verification.distributions import Distributions
@@ -129,11 +130,11 @@ class Oracle:
 def _replace(model: nn.Module, name: str, values: Tensor) -> None:
     path, _, leaf = name.rpartition(".")
     owner = model.get_submodule(path)
-    old = owner._parameters.get(leaf)
+    old = compat.parameter_table(owner).get(leaf)
     if old is None:
-        owner._buffers[leaf] = values
+        compat.buffer_table(owner)[leaf] = values
     elif old.is_inference():
-        owner._parameters[leaf] = nn.Parameter(values, old.requires_grad)
+        compat.parameter_table(owner)[leaf] = nn.Parameter(values, old.requires_grad)
     else:
         old.data = values
 

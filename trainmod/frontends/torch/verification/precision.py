@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.compat import TorchDispatchMode
 
 aten = torch.ops.aten
 
@@ -35,7 +37,7 @@ class Converted(TorchDispatchMode):
             result, mask = func(args[0].float(), args[1].float(), *args[2:])  # it has no float64
             return result.double(), mask
         if not func.is_view:
-            kept = int(func._schema.is_mutable)
+            kept = int(compat.schema(func).is_mutable)
             args = (*args[:kept], *map(self._convert, args[kept:]))
             kwargs = {key: x if key == "out" else self._convert(x) for key, x in kwargs.items()}
         if self._is_double and func is aten._grouped_mm.default:

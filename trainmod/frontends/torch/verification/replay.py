@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainmod.arrays import Array
+from trainmod.frontends.torch.compat import TorchDispatchMode
 from trainmod.frontends.torch.verification.distributions import Distributions
 
 aten = torch.ops.aten

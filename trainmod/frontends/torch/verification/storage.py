@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.compat import TorchDispatchMode
 
 Memory = tuple[int, torch.dtype]
 
@@ -22,11 +24,11 @@ Memory = tuple[int, torch.dtype]
 def memory_of(x: Any) -> Memory | None:
     """What is equal for tensors that are views of each other. None unless `x` has plain memory."""
     is_plain = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    if not is_plain or x.is_meta or x.is_quantized or not torch._C._has_storage(x):
+    if not is_plain or x.is_meta or x.is_quantized or not compat.has_storage(x):
         return None
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    return x.untyped_storage()._cdata, x.dtype
+    return compat.storage_id(x), x.dtype
 
 
 @dataclass(frozen=True)
@@ -84,18 +86,18 @@ def on_copies(
 ) -> Iterator[Copies]:
     """Put `tensors` on copies, converted by `dtypes`, with no `.grad`; and back at the end."""
     tensors = [x for x in tensors if _is_movable(x)]
-    bases = [x._base for x in tensors if not x.is_leaf and x._base is not None]
+    bases = [base for x in tensors if not x.is_leaf and (base := compat.view_base(x)) is not None]
     movable = tuple({id(x): x for x in (*bases, *tensors)}.values())
     copies = Copies(movable, dtypes)
     originals = [x.data for x in movable]
-    versions = tuple(x._version for x in movable)
+    versions = [compat.write_count(x) for x in movable]
     grads = [(x, x.grad) for x in movable if x.is_leaf]
     retyped = [x for x in movable if not x.is_leaf and (x.dtype in dtypes or not x.is_cpu)]
 
     def restore() -> None:
         for x, data in zip(movable, originals, strict=True):
             x.data = data
-        torch._C._autograd._unsafe_set_version_counter(movable, versions)
+        compat.set_write_counts(movable, versions)
         for x, grad in grads:
             detach_history(x)
             if x.is_leaf:
@@ -121,7 +123,7 @@ def on_copies(
 
 def detach_history(x: Tensor) -> None:
     """Make a buffer a leaf again, if a call has written to it a value that has a gradient."""
-    if x._base is None and not x.is_leaf:
+    if compat.view_base(x) is None and not x.is_leaf:
         x.detach_()
 
 
@@ -129,4 +131,5 @@ def _is_movable(x: Tensor) -> bool:
     if memory_of(x) is None or not x.numel() or x.is_inference() or x.is_conj() or x.is_neg():
         return False
     # An earlier call's result belongs to that call's graph.
-    return (x if x._base is None else x._base).is_leaf
+    base = compat.view_base(x)
+    return (x if base is None else base).is_leaf
