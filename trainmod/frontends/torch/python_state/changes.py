@@ -18,13 +18,17 @@ from trainmod.frontends.torch.python_state.comparison import are_equal_literals
 from trainmod.frontends.torch.python_state.experiment import Experiment
 from trainmod.frontends.torch.python_state.tracked import NUMBERS, Tracked
 from trainmod.frontends.torch.snapshot import MISSING, Slot, Snapshot, holders
+from trainmod.frontends.torch.tracing.tracer import Tracer
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import walk
 
 CONTAINERS = (holders.Sequence, holders.Items, holders.Members)
 _PLAIN = (bool, int, float, str, bytes, torch.Size)
 _DEPTH = 4
 
 
-class Changes:
+class StateFilter:
     """Tells Python state from the weights and buffers, which the artifact keeps."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
@@ -91,6 +95,19 @@ def tracked(before: Any, after: Any, origin: str, experiment: Experiment, depth:
     for key, x in changed.items():
         (after if issubclass(kind, list | dict | collections.deque) else vars(after))[key] = x
     return after
+
+
+def holds_size(x: Any, tracer: Tracer, depth: int = 0) -> bool:
+    """Whether `x` has in it a dynamic size, or a tensor that is made from one and no input."""
+    kind = type(x)
+    if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
+        return True
+    if kind is compat.FakeTensor and tracer.bindings.knows(x):
+        sources = walk([tracer.read(x)])
+        is_sized = any(y.op is prims.SIZE or not dims.is_static(*y.shape) for y in sources)
+        return is_sized and not any(y.op is prims.INPUT for y in sources)
+    parts = x if kind is torch.Size else _parts(x).values()
+    return depth < _DEPTH and any(holds_size(part, tracer, depth + 1) for part in parts)
 
 
 def _parts(x: Any) -> dict[Any, Any]:

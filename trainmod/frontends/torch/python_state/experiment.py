@@ -149,5 +149,7 @@ def _other_keys(key: Any, frame: types.FrameType) -> list[Any]:
         if issubclass(type(table), dict | set | frozenset | tuple):
             keys = [x for x in table if type(x) is type(key) and x != key]
             found += keys[:2] + keys[-1:]
-    found += [x for x in code.co_consts if type(x) is type(key) and x != key]
+    # Most of a function's strings are messages and names, not keys.
+    if type(key) is not str:
+        found += [x for x in code.co_consts if type(x) is type(key) and x != key]
     return list(dict.fromkeys(found))

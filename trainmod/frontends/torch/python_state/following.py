@@ -21,7 +21,7 @@ from trainmod.frontends.torch.python_state.comparison import TracedCall, differe
 from trainmod.frontends.torch.python_state.experiment import UNKNOWN, Site, Use
 from trainmod.frontends.torch.python_state.logging_only import only_logs
 from trainmod.frontends.torch.python_state.observer import CLOCK, RANDOM, is_models
-from trainmod.frontends.torch.python_state.rehearsal import Findings, Rehearsal
+from trainmod.frontends.torch.python_state.rehearsal import Knowledge, Rehearsal
 from trainmod.frontends.torch.tracing.session import TraceAgain
 from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
@@ -90,20 +90,20 @@ class _Follower:
         self, calls: Sequence[Call], leaves: Mapping[str, Value], updated: Set[str]
     ) -> None:
         self._calls = calls
-        self._findings = Findings()
-        self._new = lambda: Rehearsal(calls, leaves, updated, self._findings)
+        self._knowledge = Knowledge()
+        self._new = lambda: Rehearsal(calls, leaves, updated, self._knowledge)
         # By call and mode: the graph of a first call.
         self._expected: dict[tuple[Call, bool], TracedCall] = {}
         self.count = 0
 
     def rehearse(self, alterations: Mapping[Site, int]) -> Outcome:
         """Start again for as long as a rehearsal shows how to track more closely."""
-        findings = self._findings
+        knowledge = self._knowledge
         while True:
-            known = len(findings.casts) + len(findings.unbounded)
+            known = len(knowledge.casts) + len(knowledge.unbounded)
             outcome = self._rehearse(alterations)
-            findings.casts.update(*(use.casts for use in outcome.uses.values()))
-            is_settled = len(findings.casts) + len(findings.unbounded) == known
+            knowledge.casts.update(*(use.casts for use in outcome.uses.values()))
+            is_settled = len(knowledge.casts) + len(knowledge.unbounded) == known
             if is_settled or outcome.differing is not None:
                 return outcome
 

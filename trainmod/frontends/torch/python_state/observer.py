@@ -45,7 +45,7 @@ def is_models(frame: types.FrameType) -> bool:
 
 
 def is_called_by_model(frame: types.FrameType) -> bool:
-    """`is_models`, looking past this package's proxies and stand-ins."""
+    """`is_models`, looking past this package's proxies and wrappers."""
     ours = (str(__package__), process.__name__)
     frames = (f for f, _ in frames_from(frame))
     return is_models(next(f for f in frames if not _module(f).startswith(ours)))

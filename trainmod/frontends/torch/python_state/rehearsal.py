@@ -23,14 +23,14 @@ from trainmod.frontends.torch.python_state.comparison import TracedCall
 from trainmod.frontends.torch.python_state.experiment import Experiment, Site
 from trainmod.frontends.torch.python_state.observer import CLOCK, Observer, is_models
 from trainmod.frontends.torch.python_state.silencing import silenced
-from trainmod.frontends.torch.python_state.stand_ins import (
-    StandIn,
-    StandIns,
+from trainmod.frontends.torch.python_state.tracked import Tracked, bounds_of
+from trainmod.frontends.torch.python_state.wrappers import (
+    Wrapper,
+    Wrappers,
     reading_any_tensor,
     tracked_len,
     unwrapping,
 )
-from trainmod.frontends.torch.python_state.tracked import Tracked, bounds_of
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.snapshot import MISSING, Slot, Snapshot, holders
 from trainmod.frontends.torch.tracing.session import session
@@ -41,7 +41,7 @@ _LONG = 1025
 
 
 @dataclass
-class Findings:
+class Knowledge:
     """What rehearsals have shown, which the later ones start from."""
 
     # The paths whose contents change even when a call is only repeated.
@@ -55,20 +55,20 @@ class Findings:
 
 
 class Rehearsal:
-    """The calls are traced at their examples' sizes. Leaving the block undoes all that they did."""
+    """The calls are traced at fixed sizes. Leaving the block undoes all that they did."""
 
     def __init__(
         self,
         calls: Sequence[Call],
         leaves: Mapping[str, Value],
         updated: Set[str],
-        findings: Findings,
+        knowledge: Knowledge,
     ) -> None:
         self._calls = calls
         self._leaves = dict(leaves)
         self._varying = [n for n, x in leaves.items() if x.op is prims.STATE or n in updated]
-        self._findings = findings
-        self._changes = changes.Changes(call.model for call in calls)
+        self._knowledge = knowledge
+        self._state = changes.StateFilter(call.model for call in calls)
         self._stale: set[Value] = set()
         self._last: tuple[Call, bool] | None = None
         self._growing: dict[int, Callable[[int], Any]] = {}
@@ -88,14 +88,17 @@ class Rehearsal:
         with session(self._calls, symbols) as self._session, self._exit:
             self._experiment = Experiment(alterations, self._session.tracer, symbols, self.lost)
             self._observer = Observer(self._session.tracer, self._shadow_globals)
-            self._stand_ins = StandIns(self._experiment, self._observer)
-            self._exit.callback(self._stand_ins.retire)
+            self._wrappers = Wrappers(self._experiment, self._observer)
+            self._exit.callback(self._wrappers.retire)
             yield self._experiment
 
-    def run(self, call: Call, evaluate: bool) -> TracedCall:
+    def run(
+        self, call: Call, evaluate: bool, shapes: Mapping[str, list[int]] | None = None
+    ) -> TracedCall:
+        """Trace the next call, with inputs of `shapes` or else of the example's."""
         is_repeat, self._last = self._last == (call, evaluate), (call, evaluate)
         resumes = not evaluate and self._eval_changed
-        shapes = {name: list(x.shape) for name, x in call.examples.items()}
+        shapes = shapes or {name: list(x.shape) for name, x in call.examples.items()}
         trace = self._session.run(
             call,
             shapes,
@@ -116,7 +119,7 @@ class Rehearsal:
         self, call: Call, before: Snapshot, is_repeat: bool, resumes: bool
     ) -> Iterator[None]:
         experiment, observer = self._experiment, self._observer
-        self._place_stand_ins(before)
+        self._place_wrappers(before)
         if resumes:
             _resume_training(call.model)
         snapshot = Snapshot(call.model, call.arguments)
@@ -135,20 +138,20 @@ class Rehearsal:
             experiment.used = None
         # A library may keep a clock where we do not look, to draw its progress bar by.
         self.lost += [draw for draw in observer.draws if not draw.startswith(CLOCK)]
-        found = [slot for slot in self._changes.since(snapshot) if not self._is_stand_in(slot)]
+        found = [slot for slot in self._state.since(snapshot) if not self._is_wrapper(slot)]
         self.changing.append(bool(found))
         for slot in found:
             self._note(slot, is_repeat)
         for slot in found:
-            if changes.name_of(slot) in self._findings.moving:
+            if changes.name_of(slot) in self._knowledge.moving:
                 self._track(slot, snapshot)
         for slot in found:
-            if changes.name_of(slot) in self._findings.moving:
+            if changes.name_of(slot) in self._knowledge.moving:
                 self._skip_ahead(slot)
 
-    def _is_stand_in(self, slot: Slot) -> bool:
+    def _is_wrapper(self, slot: Slot) -> bool:
         is_global = isinstance(slot.holder, holders.Global)
-        return is_global and (type(slot.after) is StandIn or slot.after is self._len)
+        return is_global and (type(slot.after) is Wrapper or slot.after is self._len)
 
     def _note(self, slot: Slot, is_repeat: bool) -> None:
         name = changes.name_of(slot)
@@ -156,11 +159,11 @@ class Rehearsal:
         if issubclass(type(slot.after), Tensor) and slot.holder.has_references:
             values.append(self._session.tracer.read(slot.after))
         if is_repeat:
-            self._findings.moving.add(name)
+            self._knowledge.moving.add(name)
         if type(slot.before) is Tracked:
             (low, high), (least, greatest) = bounds_of(slot.before), bounds_of(slot.after)
             if least < low or greatest > high:
-                self._findings.unbounded.add(name)
+                self._knowledge.unbounded.add(name)
 
     def _track(self, slot: Slot, snapshot: Snapshot) -> None:
         holder, name = slot.holder, changes.name_of(slot)
@@ -183,7 +186,7 @@ class Rehearsal:
                 self._track_length(value, origin)
         elif type(value) is Tracked and value is not slot.after:
             is_entry = isinstance(holder, holders.Sequence) and len(holder.target) > 1
-            if name not in self._findings.unbounded and not is_entry:
+            if name not in self._knowledge.unbounded and not is_entry:
                 before = 0 if slot.before is MISSING else slot.before
                 within = changes.trend(before, slot.after)
                 value = Tracked(slot.after, origin, self._experiment, within)
@@ -217,7 +220,7 @@ class Rehearsal:
         target = holder.target
         if isinstance(holder, holders.GeneratorState):
             # Draws from Python's generators are seen as they happen, unless C code makes them.
-            if id(target) not in self._stand_ins.followed and target is not random._inst:
+            if id(target) not in self._wrappers.followed and target is not random._inst:
                 self.lost.append(origin)
             return
         places = [slot for slot in snapshot.slots() if slot.before is target]
@@ -226,7 +229,7 @@ class Rehearsal:
         if not places:
             self.lost.append(origin)
 
-    def _place_stand_ins(self, snapshot: Snapshot) -> None:
+    def _place_wrappers(self, snapshot: Snapshot) -> None:
         iterators = {id(x): path for path, x in snapshot.iterators}
         for slot in snapshot.slots():
             if isinstance(slot.holder, holders.Members):
@@ -234,24 +237,24 @@ class Rehearsal:
             if id(slot.before) in iterators:
                 items = map(self._item_of, itertools.repeat(slot.before))
                 slot.set(Tracked(items, changes.describe(slot.path), self._experiment))
-            elif (stand_in := self._stand_ins.replace(slot.before)) is not slot.before:
-                slot.set(stand_in)
+            elif (wrapper := self._wrappers.replace(slot.before)) is not slot.before:
+                slot.set(wrapper)
 
     def _item_of(self, iterator: Iterator[Any]) -> Any:
-        if id(iterator) not in self._findings.items:
-            self._findings.items[id(iterator)] = next(iterator), iterator
-        return self._findings.items[id(iterator)][0]
+        if id(iterator) not in self._knowledge.items:
+            self._knowledge.items[id(iterator)] = next(iterator), iterator
+        return self._knowledge.items[id(iterator)][0]
 
     def _shadow_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Called as a function of the model first starts, so it reaches a library's too."""
         for name in code.co_names:
             old = new = namespace.get(name, MISSING)
             if old is not MISSING:
-                new = self._stand_ins.replace(old)
+                new = self._wrappers.replace(old)
             elif name == "len":
                 new = self._len
-            elif (id(namespace), name) in self._findings.casts:
-                new = StandIn(getattr(builtins, name), self._stand_ins)
+            elif (id(namespace), name) in self._knowledge.casts:
+                new = Wrapper(getattr(builtins, name), self._wrappers)
             if new is not old:
                 holder = holders.Global(namespace, name, "")
                 self._exit.callback(holder.restore)
@@ -262,9 +265,9 @@ class Rehearsal:
 
         def importer(*args: Any, **kwargs: Any) -> Any:
             module, frame = original(*args, **kwargs), sys._getframe(2)
-            # A module that is being imported would keep the stand-in for good.
+            # A module that is being imported would keep the wrapper for good.
             is_local = frame.f_code.co_name != "<module>" and is_models(frame)
-            return self._stand_ins.replace(module) if is_local else module
+            return self._wrappers.replace(module) if is_local else module
 
         return importer
 

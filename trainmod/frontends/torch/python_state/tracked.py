@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainmod.frontends.torch.python_state import bounds
 from trainmod.frontends.torch.python_state.experiment import Experiment
+from trainmod.frontends.torch.python_state.text import Text
 
 NUMBERS = (Number, np.generic, np.ndarray)
 
@@ -80,13 +81,18 @@ class Tracked:
         return len(self._value)
 
     def __format__(self, spec: str) -> str:
-        return format(self._value, spec)
+        return self._text(format(self._value, spec))
 
     def __str__(self) -> str:
-        return str(self._value)
+        return self._text(str(self._value))
 
     def __repr__(self) -> str:
-        return repr(self._value)
+        return self._text(repr(self._value))
+
+    def _text(self, text: str) -> str:
+        return Text(
+            text, self._origin, lambda x: track(x, self._origin, self._experiment, bounds.ANY)
+        )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(escaped(self), dtype)

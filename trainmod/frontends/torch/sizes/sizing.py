@@ -10,10 +10,10 @@ from trainmod import extents
 from trainmod.errors import ExportError
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.python_state.watching import watched_trace
-from trainmod.frontends.torch.sizes import trials
+from trainmod.frontends.torch.sizes import doubts, history
 from trainmod.frontends.torch.sizes.questions import Generality
 from trainmod.frontends.torch.sizes.symbols import Symbols
-from trainmod.frontends.torch.sizes.trials import Traced
+from trainmod.frontends.torch.tracing.joint import Traced
 from trainmod.frontends.torch.weights import Weights
 from trainmod.ir.samples import evaluate_at
 
@@ -26,7 +26,12 @@ def sized_trace(call: Call, weights: Weights) -> Traced:
     declared.declare({n: (x.shape, call.dynamic_shapes[n]) for n, x in call.examples.items()})
     if not declared.hints:
         return watched_trace(call, weights.leaves, declared)
+    traced = _most_general_trace(call, weights, declared)
+    history.check(traced, call, weights)
+    return traced
 
+
+def _most_general_trace(call: Call, weights: Weights, declared: Symbols) -> Traced:
     found: list[Traced] = []
     failure = None
     try:
@@ -67,7 +72,7 @@ def _trace_at(call: Call, weights: Weights, hints: Mapping[str, int]) -> Traced:
     # These refuse a dimension that the code fixes, and a condition that cannot be stored.
     symbols.bounds(bounded=False)
     symbols.conditions()
-    symbols.limits = trials.limits(traced, retrace, call, weights)
+    symbols.limits = doubts.limits(traced, retrace, call, weights)
     return traced
 
 

@@ -39,6 +39,8 @@ class Symbols:
         self.example_sizes: dict[str, int] = {}
         # The conditions that stand for the doubts, once those have been tried.
         self.limits: list[Extent] = []
+        # The Python state in which a call has left one of these sizes.
+        self.kept_in: list[str] = []
         self._fixed = fixed or {}
         self._sizes: dict[str, Any] = {}
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}

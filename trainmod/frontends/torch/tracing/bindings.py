@@ -42,6 +42,9 @@ class Bindings:
         self._cells[id(tensor)] = (tensor, cell, weakref.ref(tensor))
         self.order.append(cell.read())
 
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._cells
+
     def cell(self, tensor: Tensor) -> Cell:
         tensor = self.stand_in(tensor)
         if id(tensor) not in self._cells:

@@ -14,13 +14,16 @@ from trainmod.ir.value import Value
 
 __all__ = ["Trace", "trace"]
 
+# The training step, the eval-mode call, and the sizes that they were traced with.
+Traced = tuple[Trace, Trace, Symbols]
+
 
 def trace(
     call: Call,
     leaves: Mapping[str, Value],
     symbols: Symbols | None = None,
     around: Around | None = None,
-) -> tuple[Trace, Trace, Symbols]:
+) -> Traced:
     """The training step and the eval-mode call. `leaves` stands for the weights and buffers."""
     symbols = symbols or Symbols()
     shapes = symbols.declare(

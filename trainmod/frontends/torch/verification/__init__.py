@@ -13,9 +13,9 @@ import numpy as np
 from trainmod.backends import load
 from trainmod.errors import ExportError
 from trainmod.frontends.torch.verification.batches import Batch, batches
+from trainmod.frontends.torch.verification.sequences import Case, Sequences
 from trainmod.frontends.torch.verification.subject import Subject
 from trainmod.frontends.torch.verification.tolerance import Miss
-from trainmod.frontends.torch.verification.trial import Case, Trials
 from trainmod.module.manifest import Manifest
 
 __all__ = ["Subject", "verify"]
@@ -31,34 +31,34 @@ def verify(path: Path, backend: str, manifest: Manifest, subjects: Mapping[str, 
     with load(path, backend=backend, seed=0) as module, np.errstate(all="ignore"):
         for name, subject in subjects.items():
             example, *others = batches(subject.examples(), manifest.methods[name])
-            trials = Trials(module, manifest, name, subject, example)
-            if failure := _first_failure(trials, example, others):
+            sequences = Sequences(module, manifest, name, subject, example)
+            if failure := _first_failure(sequences, example, others):
                 raise ExportError(_message(name, backend, example, *failure))
-            trials.reset()
+            sequences.reset()
 
 
 def _first_failure(
-    trials: Trials, example: Batch, others: list[Batch]
+    sequences: Sequences, example: Batch, others: list[Batch]
 ) -> tuple[Batch, list[Miss]] | None:
-    if misses := trials.check_start():
+    if misses := sequences.check_start():
         return example, misses
     cases = [Case(batch, evaluate) for evaluate in (False, True) for batch in (*others, example)]
-    failing = _failing(trials, example, cases, after_steps=True)
-    failing = failing or _failing(trials, example, [Case(example, True)], after_steps=False)
+    failing = _failing(sequences, example, cases, after_steps=True)
+    failing = failing or _failing(sequences, example, [Case(example, True)], after_steps=False)
     for case in sorted(failing, key=lambda case: case.batch is not example):
         return case.batch, failing[case]
     return None
 
 
 def _failing(
-    trials: Trials, example: Batch, cases: list[Case], after_steps: bool
+    sequences: Sequences, example: Batch, cases: list[Case], after_steps: bool
 ) -> dict[Case, list[Miss]]:
     """The cases that were never right, or at once any on the example that was far off."""
     failing: dict[Case, list[Miss]] = {}
     for tries in _TRIES:
         other_steps = sum(not case.evaluate and case.batch is not example for case in cases)
         lead = max(_EARLIER_STEPS - other_steps, 1) if after_steps else 0
-        calls = trials.run(lead, [case for case in cases for _ in range(tries)])
+        calls = sequences.run(lead, [case for case in cases for _ in range(tries)])
         for call in calls:
             if call.case.batch is example and any(miss.is_far_off for miss in call.misses):
                 return {call.case: call.misses}

@@ -16,22 +16,15 @@ from trainmod import extents
 from trainmod.errors import ExportError
 from trainmod.extents import Extent
 from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.sizes import agreement
 from trainmod.frontends.torch.sizes.symbols import Symbols
-from trainmod.frontends.torch.tensors import to_array
-from trainmod.frontends.torch.tracing.joint import Trace
+from trainmod.frontends.torch.tracing.joint import Traced
 from trainmod.frontends.torch.weights import Weights
-from trainmod.ir import dims
-from trainmod.ir.evaluate import Array, evaluate
+from trainmod.ir.evaluate import Array
 from trainmod.ir.samples import evaluate_at
 from trainmod.ir.size_conditions import size_conditions
-from trainmod.module.manifest import RANDOM_STATE
-from trainmod.passes.image_operators import expand_image_operators
-from trainmod.passes.random_draws import expand_draws
 
-Traced = tuple[Trace, Trace, Symbols]
-
-_MOST_TRIALS = 20
-_TOLERANCE = 1e-4
+_MOST_CASES = 20
 
 
 def limits(
@@ -51,7 +44,7 @@ def limits(
     samples = {name: x[np.broadcast_to(allowed, x.shape)] for name, x in symbols.samples().items()}
     values = np.stack([evaluate_at(formula, samples) for formula in doubts], axis=1).astype(int)
     cases = [case for case in np.unique(values, axis=0) if list(case) != list(doubts.values())]
-    if len(cases) > _MOST_TRIALS:
+    if len(cases) > _MOST_CASES:
         return [_equal(formula, value) for formula, value in doubts.items()]
     branches = {symbols.extent(x) for x in symbols.environment.doubts if x in asked}
     harmless = [_describe(doubts, list(doubts.values()))]
@@ -117,52 +110,10 @@ def _agrees(
         branches = [other[2].extent(fact) for fact in other[2].environment.branches]
         if not all(evaluate_at(fact, region).all() for fact in branches):
             return False
-        feeds = _feeds(traced[0], call, weights, sizes)
+        feeds = agreement.feeds_at(traced[0], call, weights, sizes)
         return all(
-            _same(ours, theirs, feeds, sizes)
+            agreement.agree(ours, theirs, feeds, sizes)
             for ours, theirs in zip(traced[:2], other[:2], strict=True)
         )
     except (ExportError, ArithmeticError, IndexError, ValueError, RuntimeError):
         return None
-
-
-def _feeds(
-    trace: Trace, call: Call, weights: Weights, sizes: Mapping[str, int]
-) -> dict[str, Array]:
-    """The example cut or repeated to `sizes`, and weights with no zeros to hide a difference."""
-    generator = np.random.default_rng(0)
-
-    def nudged(x: Array) -> Array:
-        noise = generator.standard_normal(x.shape, np.float32)
-        return x + np.float32(0.02) * noise * np.where(x == 0, np.float32(1), x)
-
-    feeds = {name: nudged(weights.arrays[name]) for name in sorted(weights.trained)}
-    for name, value in trace.inputs.items():
-        array = to_array(call.examples[name])
-        for axis, size in enumerate(value.shape):
-            array = array.take(np.arange(dims.substitute(size, sizes)), axis, mode="wrap")
-        feeds[name] = nudged(array) if array.dtype.kind == "f" and not array.any() else array
-    return feeds | {RANDOM_STATE: np.zeros(4, np.float32)}
-
-
-def _same(ours: Trace, theirs: Trace, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> bool:
-    if len(ours.results) != len(theirs.results) or ours.updates.keys() != theirs.updates.keys():
-        return False
-    first, second = (
-        evaluate(expand_image_operators(expand_draws(trace.results)), feeds, sizes)
-        for trace in (ours, theirs)
-    )
-    # A gradient that is zero but for rounding is judged by the size of the others.
-    start = len(ours.outputs) + len(ours.captured)
-    floor = 1e-6 * max(map(_largest, second[start : start + len(ours.gradients)]), default=0)
-    return all(
-        a.squeeze().shape == b.squeeze().shape
-        and np.allclose(a.squeeze(), b.squeeze(), 0, _TOLERANCE * _largest(b) + floor, True)
-        for a, b in zip(first, second, strict=True)
-    )
-
-
-def _largest(x: Array) -> float:
-    """Of the entries that are not a mask's stand-in for infinity."""
-    size = np.abs(x.astype(np.float32, copy=False))
-    return float(size.max(initial=0, where=size < 1e30))

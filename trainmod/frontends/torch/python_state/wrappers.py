@@ -35,6 +35,7 @@ from trainmod.frontends.torch.python_state.observer import (
     Observer,
     is_called_by_model,
 )
+from trainmod.frontends.torch.python_state.text import Text
 from trainmod.frontends.torch.python_state.tracked import (
     Tracked,
     apply,
@@ -53,8 +54,8 @@ _SEEDING = ("seed", "setstate", "set_state")
 _READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__format__")
 
 
-class StandIns:
-    """The stand-ins of one rehearsal. For other threads, and afterwards, they change nothing."""
+class Wrappers:
+    """The wrappers of one rehearsal. For other threads, and afterwards, they change nothing."""
 
     def __init__(self, experiment: Experiment, observer: Observer) -> None:
         self.experiment = experiment
@@ -71,14 +72,14 @@ class StandIns:
         return self._thread == threading.get_ident()
 
     def replace(self, x: Any) -> Any:
-        """A stand-in for `x` if it leads to random numbers, the time, `math` or a log; else `x`."""
-        return StandIn(x, self) if _needs_stand_in(x) or _is_log(x) else x
+        """A wrapper for `x` if it leads to random numbers, the time, `math` or a log; else `x`."""
+        return Wrapper(x, self) if _needs_wrapper(x) or _is_log(x) else x
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         observer, name = self._observer, getattr(function, "__name__", "")
         owner = _generator_of(function)
         is_live = owner is not None and id(owner) not in observer.seeded
-        args = [x._target if type(x) is StandIn else x for x in args]
+        args = [x._target if type(x) is Wrapper else x for x in args]
         sources = tracked_in((args, kwargs))
         count = len(observer.draws)
         if owner is None and sources and not _makes_generator(function):
@@ -122,14 +123,14 @@ class StandIns:
             self._observer.seeded.pop(id(generator), None)
 
 
-class StandIn:
-    """A module, a class, a function or a generator, whose calls go through `StandIns.call`."""
+class Wrapper:
+    """A module, a class, a function or a generator, whose calls go through `Wrappers.call`."""
 
-    __slots__ = ("_stand_ins", "_target")
+    __slots__ = ("_target", "_wrappers")
 
-    def __init__(self, target: Any, stand_ins: StandIns) -> None:
+    def __init__(self, target: Any, wrappers: Wrappers) -> None:
         self._target = target
-        self._stand_ins = stand_ins
+        self._wrappers = wrappers
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -139,20 +140,20 @@ class StandIn:
         if name == "dtype" and (self._target is int or self._target is float):
             return np.dtype(self._target)
         found = getattr(self._target, name)
-        if not self._stand_ins.are_active:
+        if not self._wrappers.are_active:
             return found
         if _is_log(self._target) and callable(found):
             return lambda *_, **__: None
         if self._target is math and callable(found):
             return functools.partial(apply, found)
-        return self._stand_ins.replace(found)
+        return self._wrappers.replace(found)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._stand_ins.are_active:
+        if not self._wrappers.are_active:
             return self._target(*args, **kwargs)
         if self._target is int or self._target is float:
             return apply(self._target, *args, **kwargs)
-        return self._stand_ins.call(self._target, args, kwargs)
+        return self._wrappers.call(self._target, args, kwargs)
 
     def __instancecheck__(self, x: Any) -> bool:
         return isinstance(x, self._target)
@@ -165,10 +166,10 @@ class StandIn:
 
 
 def original(x: Any) -> Any:
-    return x._target if type(x) is StandIn else x
+    return x._target if type(x) is Wrapper else x
 
 
-def _needs_stand_in(x: Any) -> bool:
+def _needs_wrapper(x: Any) -> bool:
     kind = type(x)
     if kind is types.ModuleType:
         return x in _MODULES
@@ -213,6 +214,8 @@ def tracked_len(growing: Mapping[int, Callable[[int], Any]]) -> Callable[[Any], 
     def length(x: Any) -> Any:
         if type(x) is Tracked:
             return apply(builtins.len, x)
+        if type(x) is Text:
+            return x.derived(builtins.len(x))
         return growing[id(x)](builtins.len(x)) if id(x) in growing else builtins.len(x)
 
     return length

@@ -55,7 +55,7 @@ class Attempt:
     is_finite: bool = True
 
 
-class Trials:
+class Sequences:
     """The sequences of one method. Each starts from the weights and buffers as exported."""
 
     def __init__(
