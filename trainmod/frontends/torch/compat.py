@@ -346,16 +346,29 @@ ATTENTION_FAST_PATH = Attribute(torch.backends.mha, "_is_fastpath_enabled")
 UNWRAP_FUNCTION_ARGUMENTS = Attribute(functorch_utils, "unwrap_dead_wrappers")
 
 
+@contextlib.contextmanager
+def compiling(replaced_here: Callable[[Any, str, bool], Context]) -> Iterator[None]:
+    """Make `torch.compiler.is_compiling` and `is_exporting` true in this thread alone."""
+    compiler: Any = torch.compiler
+    with contextlib.ExitStack() as stack:
+        if hasattr(compiler, "_session_flags"):
+            flags = compiler._IS_COMPILING, compiler._IS_EXPORTING
+            stack.enter_context(compiler._session_flags(*flags))
+        else:
+            # Before 2.16 they return globals, which `replaced_here` makes objects that know the
+            # thread. Libraries import the functions by name and need real bools, so each keeps its
+            # identity and its globals, and gets code that converts its flag.
+            for name, answer in (("is_compiling", _is_compiling), ("is_exporting", _is_exporting)):
+                function = getattr(compiler, name)
+                stack.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = answer.__code__
+                stack.enter_context(replaced_here(compiler, f"_{name}_flag", True))
+        yield
+
+
 def _is_compiling() -> bool:
     return bool(globals()["_is_compiling_flag"])
 
 
 def _is_exporting() -> bool:
     return bool(globals()["_is_exporting_flag"])
-
-
-# Each of torch's functions, the flag that it returns, and code for it that makes a bool of that.
-COMPILER_FLAGS = (
-    ("is_compiling", Attribute(torch.compiler, "_is_compiling_flag"), _is_compiling.__code__),
-    ("is_exporting", Attribute(torch.compiler, "_is_exporting_flag"), _is_exporting.__code__),
-)

@@ -11,10 +11,9 @@ import numpy as np
 from trainmod.arrays import Array
 from trainmod.ir import dims, evaluate
 from trainmod.ir import primitives as prims
-from trainmod.ir.graph import Graph, walk
+from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
 from trainmod.module.manifest import RANDOM_STATE
-from trainmod.passes.random_draws import expand_draws
 
 
 class TracedDraws:
@@ -24,18 +23,18 @@ class TracedDraws:
         """`results` are what the operators drew, and `roots` are the graph's results."""
         used = set(walk(roots)) if results else set()
         self._draws: list[tuple[Value, list[Value], bool]] = []
-        self._hashes: dict[Value, Value] = {}
+        seen: set[Value] = set()
         for result in results:
-            own = [x for x in walk([result]) if x.op is prims.UNIFORM and x not in self._hashes]
+            own = [x for x in walk([result]) if x.op is prims.UNIFORM and x not in seen]
             if own:
-                self._hashes.update(zip(own, expand_draws(Graph.of(own)).results, strict=True))
+                seen.update(own)
                 self._draws.append((result, own, not used.isdisjoint(own)))
 
     def __call__(
         self, inputs: Mapping[str, Array], state: Mapping[str, Array], sizes: Mapping[str, int]
     ) -> list[Drawn]:
         """The draws of a call with these inputs and this state, both by name."""
-        evaluator = _Evaluator(self._hashes, inputs, state, sizes)
+        evaluator = _Evaluator(inputs, state, sizes)
         return [Drawn(*draw, evaluator) for draw in self._draws]
 
 
@@ -82,13 +81,9 @@ class _Evaluator:
     """Evaluates parts of a traced graph for one call."""
 
     def __init__(
-        self,
-        hashes: Mapping[Value, Value],
-        inputs: Mapping[str, Array],
-        state: Mapping[str, Array],
-        sizes: Mapping[str, int],
+        self, inputs: Mapping[str, Array], state: Mapping[str, Array], sizes: Mapping[str, int]
     ) -> None:
-        self._hashes, self._inputs, self._state, self._sizes = hashes, inputs, state, sizes
+        self._inputs, self._state, self._sizes = inputs, state, sizes
         # SymPy takes far longer over a size than NumPy over a small array.
         self._size = functools.cache(lambda size: dims.substitute(size, sizes))
         # What depends on the batch is kept, or each draw would run the model up to it again.
@@ -98,8 +93,7 @@ class _Evaluator:
         return tuple(map(self._size, value.shape))
 
     def apply(self, value: Value, arrays: Mapping[Value, Array]) -> Array:
-        fixed = Value(value.op, value.inputs, self.shape(value), value.dtype, **value.attrs)
-        return evaluate.apply(fixed, [arrays[x] for x in value.inputs], self._sizes)
+        return evaluate.apply(value, [arrays[x] for x in value.inputs], self._sizes)
 
     def run(self, root: Value) -> dict[Value, Array]:
         """`root`, and all that it is computed from."""
@@ -107,8 +101,6 @@ class _Evaluator:
         for value in walk([root]):
             if value in self._kept:
                 arrays[value] = self._kept[value]
-            elif value.op is prims.UNIFORM:
-                arrays[value] = self.run(self._hashes[value])[self._hashes[value]]
             elif value.op is prims.INPUT:
                 arrays[value] = self._kept[value] = self._inputs[value["name"]]
             # A buffer that steps update may have been a constant when it was traced.

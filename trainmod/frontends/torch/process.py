@@ -12,9 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.tracing.location import is_users
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -95,22 +92,6 @@ def replaced_here(owner: Any, name: str, replacement: Callable[..., Any] | bool)
             setattr(owner, name, original)
         elif name in vars(owner):
             delattr(owner, name)
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Make torch's `is_compiling` and `is_exporting` true in this thread.
-
-    Libraries import those functions by name, and need real bools of them. So each keeps its
-    identity and its globals, and gets code that converts the flag.
-    """
-    with contextlib.ExitStack() as stack:
-        for name, flag, code in compat.COMPILER_FLAGS:
-            function = getattr(torch.compiler, name)
-            stack.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = code
-            stack.enter_context(replaced_here(*flag, True))
-        yield
 
 
 @contextlib.contextmanager

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import gc
 import os
 import random
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -80,6 +82,8 @@ class Observer:
         # By id: the generators that this call seeded itself, so that every call draws alike.
         self.seeded: dict[int, Any] = {}
         self._entered: dict[int, types.CodeType] = {}
+        # The thread in which the garbage collector is running, if it is.
+        self._collecting: int | None = None
 
     def describe(self, what: str) -> str:
         return f"{what}, taken {location_in_model(self._tracer)}"
@@ -88,7 +92,7 @@ class Observer:
     def watching(self) -> Iterator[None]:
         # A debugger and a coverage tool use settrace, which this leaves alone.
         previous: Any = sys.getprofile()
-        with _NUMPY_LOCK.installed(), self._skipping_operators():
+        with _NUMPY_LOCK.installed(), self._skipping_operators(), self._noting_collections():
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -118,7 +122,27 @@ class Observer:
         finally:
             vars(self._tracer).pop("__torch_dispatch__", None)
 
+    @contextlib.contextmanager
+    def _noting_collections(self) -> Iterator[None]:
+        """The collector runs finalisers and callbacks amid the model's code, but not for it."""
+
+        def first(phase: str, _: object) -> None:
+            if phase == "start":
+                self._collecting = threading.get_ident()
+
+        def last(phase: str, _: object) -> None:
+            if phase == "stop":
+                self._collecting = None
+
+        gc.callbacks[:] = [first, *gc.callbacks, last]
+        try:
+            yield
+        finally:
+            gc.callbacks[:] = [x for x in gc.callbacks if x not in (first, last)]
+
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if self._collecting is not None and self._collecting == threading.get_ident():
+            return
         if event == "call":
             code = frame.f_code
             if id(code) not in self._entered:

@@ -110,8 +110,9 @@ class Rehearsal:
         graph = TracedCall(trace, frozenset(self._stale))
         self._stale.update(trace.inputs.values())
         for name in () if evaluate else self._varying:
-            self._stale.add(self._leaves[name])
-            self._leaves[name] = self._leaves[name].with_inputs(())
+            leaf = self._leaves[name]
+            self._stale.add(leaf)
+            self._leaves[name] = Value(leaf.op, **leaf.attrs)
         return graph
 
     @contextlib.contextmanager

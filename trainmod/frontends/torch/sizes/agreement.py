@@ -13,8 +13,6 @@ from trainmod.frontends.torch.weights import Weights
 from trainmod.ir import dims
 from trainmod.ir.evaluate import Array, evaluate
 from trainmod.module.manifest import RANDOM_STATE
-from trainmod.passes.image_operators import expand_image_operators
-from trainmod.passes.random_draws import expand_draws
 
 _TOLERANCE = 1e-4
 
@@ -42,10 +40,7 @@ def agree(ours: Trace, theirs: Trace, feeds: Mapping[str, Array], sizes: Mapping
     """Whether each result of the two is the same, but for rounding."""
     if len(ours.results) != len(theirs.results) or ours.updates.keys() != theirs.updates.keys():
         return False
-    first, second = (
-        evaluate(expand_image_operators(expand_draws(trace.results)), feeds, sizes)
-        for trace in (ours, theirs)
-    )
+    first, second = (evaluate(trace.results, feeds, sizes) for trace in (ours, theirs))
     # A gradient that is zero but for rounding is judged by the size of the others.
     start = len(ours.outputs) + len(ours.captured)
     floor = 1e-6 * max(map(_largest, second[start : start + len(ours.gradients)]), default=0)

@@ -231,7 +231,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
         # Libraries check these flags to leave out shortcuts that read a tensor's value.
-        process.compiling(),
+        compat.compiling(process.replaced_here),
         substituted(),
         symbols.keeping_len_dynamic(),
         compat.fake_tensors(symbols.environment),
