@@ -29,13 +29,11 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import trainmod
-from trainmod.frontends.torch.assemble import Request, assemble
-from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.front_end import TorchFrontEnd
 from trainmod.frontends.torch.operators import randomness
 from trainmod.frontends.torch.verification import Subject
 from trainmod.frontends.torch.verification.oracle import eagerly
 from trainmod.module.manifest import RANDOM_STATE
-from trainmod.passes import Target
 
 BACKENDS = {"executorch": ".pte", "onnxruntime": ".onnx", "onnxruntime-training": ""}
 SECONDS_PER_ENTRY = 600
@@ -146,11 +144,11 @@ def largest(x):
 def traced_draws(model, state):
     if RANDOM_STATE not in state:
         return []
-    request = Request(Call(model, tuple(model.inputs), (), None), None, None)
-    program = assemble({"forward": request}, Target(channels_last=False), bounded=False)
-    names = [port.name for port in program.manifest.methods["forward"].inputs]
-    inputs = {name: x.numpy() for name, x in zip(names, model.inputs, strict=True)}
-    return program.draws["forward"][0](inputs, state, {})
+    front_end = TorchFrontEnd(model, example_inputs=tuple(model.inputs))
+    leaves = front_end.trace().methods["forward"].graphs.inputs
+    inputs = {leaf["name"]: x.numpy() for leaf, x in zip(leaves, model.inputs, strict=True)}
+    step_draws, _ = front_end.draws["forward"]
+    return step_draws(inputs, state, {})
 
 
 def answers(model, state):

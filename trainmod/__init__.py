@@ -1,7 +1,9 @@
 """Fine-tune a PyTorch model on the device where it runs, on ExecuTorch or ONNX Runtime."""
 
 from trainmod import optim
-from trainmod.backends import OrtArtifacts, available_backends, load
+from trainmod.backends.loading import load
+from trainmod.backends.options import OrtArtifacts
+from trainmod.backends.table import available_backends
 from trainmod.checkpoint import load_checkpoint, save_checkpoint
 from trainmod.errors import (
     ArtifactError,

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trainmod import backends
 from trainmod.arrays import Array
+from trainmod.backends.loading import load
+from trainmod.backends.table import BACKENDS, backend_named
 from trainmod.errors import TrainmodError
 from trainmod.module.signature import TensorSpec
 from trainmod.module.training_module import TrainingModule
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "backends":
             report, as_text = _backends(), _backends_text
         else:
-            with backends.load(options.artifact, data=options.data) as module:
+            with load(options.artifact, data=options.data) as module:
                 report, as_text = _artifact(module), _artifact_text
     except TrainmodError as error:
         print(f"trainmod: {error}", file=sys.stderr)
@@ -42,14 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _backends() -> dict[str, Any]:
-    problems = {name: backends.problem(name) for name in backends.BACKENDS}
+    problems = {backend.name: backend.problem() for backend in BACKENDS}
     return {name: {"available": why is None, "problem": why} for name, why in problems.items()}
 
 
 def _backends_text(report: Mapping[str, Any]) -> Iterable[str]:
     for name, entry in report.items():
         if entry["available"]:
-            yield f"{name:<22}available: trains {backends.trains(name)}"
+            yield f"{name:<22}available: trains {backend_named(name).trains()}"
         else:
             yield f"{name:<22}missing: {entry['problem']}"
 

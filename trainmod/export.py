@@ -1,23 +1,25 @@
-"""From a PyTorch model to an artifact. This is the only package that computes with torch.
+"""From a model to an artifact: trace, compile, write, verify.
 
-This file imports none of it, so that a missing or untested torch gets a clear message.
+Only the front end uses torch. It and the compiler are imported on first use, so that training
+needs neither, and a missing torch gets a clear message.
 """
 
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import os
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainmod import backends
+from trainmod.backends.loading import load
+from trainmod.backends.table import Backend, backend_for_path, backend_named
 from trainmod.errors import BackendUnavailableError, ExportError
 from trainmod.io import atomic
 
-# The tracer uses private parts of torch.
-_TESTED = {"torch": "2.13.0"}
-_SUFFIXES = {".pte": "executorch", ".onnx": "onnxruntime"}
+if TYPE_CHECKING:
+    from trainmod.frontends.torch.front_end import TorchFrontEnd
+    from trainmod.module.manifest import Manifest
 
 
 def export(
@@ -47,46 +49,63 @@ def export(
         dynamic_shapes: Which dimensions may vary, as `torch.export` takes it.
         verify: Run the written file, and raise `ExportError` unless it matches PyTorch.
     """
+    from trainmod.frontends.torch import versions
+
     path = atomic.as_path(path)
-    if backend is None:
-        backend = _SUFFIXES.get(path.suffix.lower(), "onnxruntime-training")
-    backends.check_name(backend)
-    _require("torch", "export")
-    if backend != "executorch":
-        _require("onnx", backend)
-    if verify and (problem := backends.problem(backend)) is not None:
+    chosen = backend_for_path(path) if backend is None else backend_named(backend)
+    versions.require()
+    _check_installed(chosen, verify=verify)
+    if chosen.writes_folder:
+        atomic.warn_of_file_name(path, stacklevel=2)
+    from trainmod.frontends.torch.front_end import TorchFrontEnd
+    from trainmod.frontends.torch.process import one_export_at_a_time
+
+    with one_export_at_a_time():
+        front_end = TorchFrontEnd(
+            model,
+            example_inputs=example_inputs,
+            output_names=output_names,
+            capture=capture,
+            inference_outputs=inference_outputs,
+            dynamic_shapes=dynamic_shapes,
+        )
+        with atomic.staged(path) as temporary:
+            manifest = _write(front_end, chosen, temporary)
+            if verify:
+                with load(temporary, backend=chosen.name, seed=0) as module:
+                    front_end.verify(module, manifest)
+        for text in front_end.warnings():
+            warnings.warn(text, stacklevel=2)
+    return path
+
+
+def _write(front_end: TorchFrontEnd, backend: Backend, path: Path) -> Manifest:
+    """Trace, compile and write. Only the manifest is kept, to leave memory for verification."""
+    from trainmod.compiler import compile_program
+
+    try:
+        program = compile_program(front_end.trace(), backend)
+        backend.write(program, path)
+    except NotImplementedError as error:
+        raise ExportError(f"the model cannot be exported to {backend.name}: {error}.") from error
+    return program.manifest
+
+
+def _check_installed(backend: Backend, *, verify: bool) -> None:
+    for package in backend.export_needs:
+        _require(package, extra=backend.name)
+    if verify and (problem := backend.problem()) is not None:
         raise BackendUnavailableError(
-            f"verify=True runs the written file, but the {backend} backend cannot run here: "
+            f"verify=True runs the written file, but the {backend.name} backend cannot run here: "
             f"{problem} Or pass verify=False."
         )
-    if backend == "onnxruntime-training":
-        atomic.warn_of_file_name(path, stacklevel=2)
-    from trainmod.frontends.torch import pipeline, process
-
-    options = {
-        "example_inputs": example_inputs,
-        "output_names": output_names,
-        "capture": capture,
-        "inference_outputs": inference_outputs,
-        "dynamic_shapes": dynamic_shapes,
-    }
-    with process.one_export_at_a_time():
-        pipeline.run(model, path, backend, options, verify)
-    return path
 
 
 def _require(package: str, extra: str) -> None:
     try:
-        module = importlib.import_module(package)
-        version = str(getattr(module, "__version__", None) or importlib.metadata.version(package))
+        importlib.import_module(package)
     except ImportError as error:
         raise BackendUnavailableError(
             f"exporting needs {package}, which cannot be imported ({error}). Run "
             f'`pip install ".[{extra}]"` in a clone of trainmod.'
         ) from error
-    tested = _TESTED.get(package, version)
-    if version.split(".")[:2] != tested.split(".")[:2]:
-        raise ExportError(
-            f"exporting is tested with {package} {tested}, but {package} {version} is installed. "
-            f"Run `pip install {package}=={tested}`; only the machine that exports needs it."
-        )

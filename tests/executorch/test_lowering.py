@@ -5,7 +5,7 @@ import pytest
 
 import trainmod
 from tests.exporter.graphs import Case
-from trainmod.backends.executorch import lower as executorch
+from trainmod.backends.executorch import lower
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.value import FLOAT
@@ -14,10 +14,8 @@ from trainmod.ir.value import FLOAT
 def test_the_quicker_erf_that_only_gradients_use(monkeypatch, tmp_path):
     graph = Case("executorch")
     x = graph.given(np.array([np.nan, np.inf, -np.inf, 1e33, *np.linspace(-6, 6, 601)], FLOAT))
-    lower = executorch.lower
-    monkeypatch.setattr(
-        executorch, "lower", lambda g, sizes, *_: lower(g, sizes, range(len(g.results)))
-    )
+    real = lower.lower
+    monkeypatch.setattr(lower, "lower", lambda g, sizes, *_: real(g, sizes, range(len(g.results))))
     graph.check({"erf": ops.unary(prims.ERF, x)}, tmp_path, atol=3e-7)
 
 

@@ -21,8 +21,7 @@ from tests.executorch.support import (
     upstream_losses,
 )
 from tests.support import ROOT, sealed
-from trainmod.backends.executorch import lower as executorch
-from trainmod.backends.executorch import runtime
+from trainmod.backends.executorch import lower, runtime
 from trainmod.backends.executorch.format import container, ours
 from trainmod.io import checksum
 
@@ -49,7 +48,7 @@ def path(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def split(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executorch, "EXTERNAL_ABOVE", 0)
+        patch.setattr(lower, "EXTERNAL_ABOVE", 0)
         return export(model, tmp_path_factory.mktemp("split") / "net.pte")
 
 

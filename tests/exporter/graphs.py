@@ -4,10 +4,7 @@ import numpy as np
 
 import trainmod
 from tests.support import SUFFIXES
-from trainmod.backends.executorch import lower as executorch
-from trainmod.backends.onnxruntime import lower as onnx
-from trainmod.backends.onnxruntime.format import folder as ort_folder
-from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.backends.table import backend_named
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import evaluate
@@ -66,11 +63,7 @@ class Case:
 
     def load(self, results, folder):
         program, path = self.program(results), folder / f"graph{SUFFIXES[self.backend]}"
-        if self.backend == "executorch":
-            executorch.write(program, path)
-        else:
-            writer = onnx_file if self.backend == "onnxruntime" else ort_folder
-            writer.write(onnx.lower(program), path)
+        backend_named(self.backend).write(program, path)
         return trainmod.load(path, backend=self.backend, threads=1)
 
     def check(self, results, folder, rtol=2e-5, atol=2e-5):

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainmod
 from tests.exporter.agreement import export
-from trainmod.frontends.torch import assemble, pipeline, verification
+from trainmod.frontends.torch import front_end, verification
 from trainmod.frontends.torch.operators import randomness
 from trainmod.frontends.torch.verification.oracle import eagerly
 from trainmod.frontends.torch.verification.tolerance import Quantity
@@ -67,14 +67,14 @@ def test_verification_imports_nothing_that_makes_the_artifact():
 
 def plant(monkeypatch, fault):
     """Let `fault` change each traced step before it is compiled."""
-    original = assemble._with_state
+    original = front_end._with_state
 
     def faulty(traced, *rest):
         if traced.gradients:
             fault(traced)
         return original(traced, *rest)
 
-    monkeypatch.setattr(assemble, "_with_state", faulty)
+    monkeypatch.setattr(front_end, "_with_state", faulty)
 
 
 def drop_a_gradient(traced):
@@ -193,14 +193,16 @@ def test_draws_of_every_kind_are_replayed_in_their_places(tmp_path):
 def swapped(monkeypatch, change):
     """Verify against a model that `change` has altered since it was traced."""
 
-    def verify(path, backend, manifest, subjects):
+    original = verification.verify
+
+    def verify(module, manifest, subjects):
         subject = subjects["forward"]
         model = copy.deepcopy(subject.model)
         change(model)
         subjects = {"forward": dataclasses.replace(subject, model=model)}
-        verification.verify(path, backend, manifest, subjects)
+        original(module, manifest, subjects)
 
-    monkeypatch.setattr(pipeline, "verify", verify)
+    monkeypatch.setattr(verification, "verify", verify)
     yield
 
 

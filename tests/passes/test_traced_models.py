@@ -6,15 +6,15 @@ from torch import nn
 
 from tests.exporter.test_capture import Around
 from tests.ir.support import kinds
-from trainmod.frontends.torch.assemble import Request, assemble
-from trainmod.frontends.torch.calling import Call
+from trainmod.backends.table import backend_named
+from trainmod.compiler import compile_program
+from trainmod.frontends.torch.front_end import TorchFrontEnd
 from trainmod.ir import primitives as prims
-from trainmod.passes import Target
 
 
 def training_step(model, x):
-    request = Request(Call(model, (x,), (), None), None, None)
-    program = assemble({"forward": request}, Target(channels_last=False), bounded=False)
+    traced = TorchFrontEnd(model, example_inputs=(x,)).trace()
+    program = compile_program(traced, backend_named("onnxruntime"))
     return program.methods["forward"].training
 
 

@@ -10,8 +10,7 @@ import torch
 import trainmod
 from tests.unit.small_model import Small, X, Y
 from trainmod import ArtifactError
-from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
-from trainmod.backends.onnxruntime.format import wire as onnx_wire
+from trainmod.backends.onnxruntime.format import ort_checkpoint, wire
 from trainmod.io import atomic
 
 
@@ -28,7 +27,7 @@ def export_wide(path):
 
 @pytest.fixture
 def side_files(monkeypatch):
-    monkeypatch.setattr(onnx_wire, "INLINE_LIMIT", 3000)
+    monkeypatch.setattr(wire, "INLINE_LIMIT", 3000)
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 3000)
     monkeypatch.setattr("trainmod.backends.executorch.lower.EXTERNAL_ABOVE", 3000)
 

@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 
 from trainmod.arrays import Array
 from trainmod.backends import trial_worker
-from trainmod.backends.trial_worker import Call, Request
+from trainmod.backends.trial_worker import HookCall, TrialRequest
 from trainmod.errors import ArtifactError
 from trainmod.module.training_module import TrainingModule
 
@@ -58,7 +58,7 @@ class Trial:
         size: int,
     ) -> None:
         self._name, self._size = name, size
-        self._request = Request(import_runtime, build, arguments, call=None, seconds=0)
+        self._request = TrialRequest(import_runtime, build, arguments, call=None, seconds=0)
         self._passed: set[Hashable] = set()
         self._possible = not trial_worker.serving
 
@@ -70,7 +70,7 @@ class Trial:
     def step(self, module: TrainingModule, method: str, inputs: list[Array]) -> None:
         """The same for `module._step`, until a step of this method has passed."""
         if self._possible and method not in self._passed:
-            call = Call(module._state(), "_step", (method, inputs))
+            call = HookCall(module._state(), "_step", (method, inputs))
             if self._try(f"a step of method {method!r} on this batch", call, inputs):
                 self._passed.add(method)
 
@@ -83,11 +83,11 @@ class Trial:
     ) -> None:
         """The same for `module._infer`, until it has passed for these outputs."""
         if self._possible and (method, outputs) not in self._passed:
-            call = Call(module._state(), "_infer", (method, inputs, outputs))
+            call = HookCall(module._state(), "_infer", (method, inputs, outputs))
             if self._try(f"evaluating method {method!r} on this batch", call, inputs.values()):
                 self._passed.add((method, outputs))
 
-    def _try(self, doing: str, call: Call | None, inputs: Iterable[Array]) -> bool:
+    def _try(self, doing: str, call: HookCall | None, inputs: Iterable[Array]) -> bool:
         """Whether the call returned. One that raised has not run the whole graph."""
         size = self._size + sum(array.nbytes for array in inputs)
         seconds = SECONDS + SECONDS_PER_BYTE * size
@@ -129,7 +129,7 @@ class _Worker:
     _inherited: ClassVar[list[object]] = []
 
     @classmethod
-    def ask(cls, request: Request) -> int | None:
+    def ask(cls, request: TrialRequest) -> int | None:
         """The trial's exit status, or None if no interpreter would begin it."""
         with cls._lock:
             # It is put back only between requests, so an interrupt leaves no answer unread.
@@ -193,7 +193,7 @@ def _start(python: str) -> subprocess.Popen[bytes] | None:
         return None
 
 
-def _begin(process: Any, request: Request) -> bool:
+def _begin(process: Any, request: TrialRequest) -> bool:
     """Send `request`, and tell whether the worker took it up. An idle one may have left."""
     if process.poll() is not None:
         return False

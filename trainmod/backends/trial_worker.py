@@ -29,7 +29,7 @@ _IDLE_SECONDS = 20
 serving = False
 
 
-class Call(NamedTuple):
+class HookCall(NamedTuple):
     """A hook of `TrainingModule`, to call once the weights and buffers are those in `state`."""
 
     state: dict[str, Array]
@@ -37,11 +37,11 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Request(NamedTuple):
+class TrialRequest(NamedTuple):
     import_runtime: Callable[[], object]
     build: Callable[..., TrainingModule]
     arguments: tuple[Any, ...]
-    call: Call | None
+    call: HookCall | None
     seconds: float
 
 
@@ -79,7 +79,7 @@ def _become_expendable() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _run(request: Request) -> int:
+def _run(request: TrialRequest) -> int:
     faulthandler.dump_traceback_later(request.seconds, exit=True)
     gc.freeze()  # so that the collection below visits only what the trial made
     status = _load_and_call(request)
@@ -87,7 +87,7 @@ def _run(request: Request) -> int:
     return status
 
 
-def _load_and_call(request: Request) -> int:
+def _load_and_call(request: TrialRequest) -> int:
     status = LOAD_RAISED
     with contextlib.suppress(Exception), request.build(*request.arguments) as module:
         status = CALL_RAISED

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ DTYPES = frozenset(
 )
 
 # Dropout's hidden buffer: float32[4], holding the seed's low and high 24 bits and then the step
-# count's. It is float because ONNX Runtime's native Module can update no other type.
+# count's. It is float because ONNX Runtime's own Module can update no other type.
 RANDOM_STATE = "__trainmod_random_state__"
 
 
@@ -67,6 +67,11 @@ class MethodManifest:
     # Relations between the symbols that the traced code relied on.
     conditions: tuple[Extent, ...]
     index_ranges: tuple[IndexRange, ...]
+
+    def inputs_for(self, eval_outputs: Iterable[str]) -> tuple[str, ...]:
+        """The inputs that these eval outputs are computed from, in the order of `inputs`."""
+        needed = {name for output in eval_outputs for name in self.needs[output]}
+        return tuple(port.name for port in self.inputs if port.name in needed)
 
 
 @dataclass(frozen=True)

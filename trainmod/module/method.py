@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,22 @@ from trainmod.arrays import Array, outputs_named
 from trainmod.errors import ArtifactError
 from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, MethodManifest, Port
-from trainmod.module.signature import Signature, TensorSpec, split
+from trainmod.module.signature import JointTables, Signature, TensorSpec
 
 
-class Method:
+class TrainedArrays(NamedTuple):
+    """A method's live arrays, by FQN in the order of its tables."""
+
+    gradients: dict[str, Array]
+    parameters: dict[str, Array]
+
+
+class LoadedMethod:
     def __init__(
         self,
         name: str,
         manifest: MethodManifest,
-        joint_outputs: Sequence[Any],
+        trained: TrainedArrays,
         buffers: Mapping[str, Array],
         eval_ports: tuple[Port, ...] | None,
     ) -> None:
@@ -27,18 +34,17 @@ class Method:
             eval_ports = manifest.inputs if manifest.eval_outputs else ()
         self.name = name
         self.manifest = manifest
+        tables = JointTables.of(manifest)
         self.signature = Signature(
             inputs=_specs(manifest.inputs),
             outputs=_specs(manifest.outputs),
             eval_inputs=_specs(eval_ports),
             eval_outputs=_specs(manifest.eval_outputs),
-            fqns=manifest.parameters,
-            gradients_index=len(manifest.outputs),
-            parameters_index=len(manifest.outputs) + len(manifest.parameters),
+            fqns=tables.fqns,
+            gradients_index=tables.gradients_index,
+            parameters_index=tables.parameters_index,
         )
-        self.gradients: dict[str, Array]
-        self.parameters: dict[str, Array]
-        self.gradients, self.parameters = split(name, self.signature, joint_outputs)
+        self.gradients, self.parameters = trained
         for fqn, weight in self.parameters.items():
             if self.gradients[fqn].shape != weight.shape:
                 raise ArtifactError(

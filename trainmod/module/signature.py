@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from trainmod.errors import ArtifactError
+from trainmod.module.manifest import MethodManifest
 
 T = TypeVar("T")
 
@@ -39,38 +40,107 @@ class Signature:
     parameters_index: int
 
 
-def check_tables(
-    method: str, outputs: int, gradients_index: int, parameters_index: int, fqns: Sequence[str]
-) -> None:
-    """Refuse index and FQN tables that cannot describe a joint graph with this many outputs."""
-    count = len(fqns)
-    if len(set(fqns)) != count:
-        problem = "they list a weight twice"
-    elif not (
-        gradients_index > 0
-        and count > 0
-        and parameters_index == gradients_index + count
-        and outputs == parameters_index + count
-    ):
-        problem = (
-            f"they name {count} weights, with gradients from output {gradients_index} and "
-            f"parameters from output {parameters_index}, but there are {outputs} outputs"
-        )
-    else:
-        return
-    raise ArtifactError(
-        f"the training tables of method {method!r} disagree with its outputs: {problem}. "
-        "Export the model again."
+@dataclass(frozen=True)
+class JointResults(Generic[T]):
+    """The parts of a joint graph's flat list: [outputs | gradients | parameters]."""
+
+    outputs: list[T]
+    gradients: dict[str, T]
+    parameters: dict[str, T]
+
+    def flat(self) -> list[T]:
+        return [*self.outputs, *self.gradients.values(), *self.parameters.values()]
+
+
+@dataclass(frozen=True)
+class JointTables:
+    """The index and FQN tables, which say where a joint graph's flat list is cut."""
+
+    gradients_index: int
+    fqns: tuple[str, ...]
+
+    @classmethod
+    def of(cls, method: MethodManifest) -> JointTables:
+        return cls(len(method.outputs), method.parameters)
+
+    @property
+    def parameters_index(self) -> int:
+        return self.gradients_index + len(self.fqns)
+
+    @property
+    def length(self) -> int:
+        """How long the flat list is."""
+        return self.parameters_index + len(self.fqns)
+
+    @property
+    def gradient_range(self) -> range:
+        return range(self.gradients_index, self.parameters_index)
+
+    def split(self, flat: Sequence[T]) -> JointResults[T]:
+        return JointResults(*_cut(flat, self.fqns, self.fqns))
+
+    def positions(self) -> JointResults[int]:
+        """Where each part's entries are in the flat list."""
+        return self.split(range(self.length))
+
+
+@dataclass(frozen=True)
+class StepResults(Generic[T]):
+    """The parts of what a step computes: [outputs | gradients | updates].
+
+    That is the list that the compiler and the lowerings work on. It has no parameters, which need
+    no computing, but has each buffer's value after the step.
+    """
+
+    outputs: list[T]
+    gradients: dict[str, T]
+    updates: dict[str, T]
+
+    def flat(self) -> list[T]:
+        return [*self.outputs, *self.gradients.values(), *self.updates.values()]
+
+
+def step_length(method: MethodManifest) -> int:
+    """How many results a step of `method` computes."""
+    return len(method.outputs) + len(method.parameters) + len(method.buffers)
+
+
+def split_step(
+    flat: Sequence[T], parameters: Sequence[str], buffers: Sequence[str]
+) -> StepResults[T]:
+    """The results of a step that trains `parameters` and updates `buffers`."""
+    return StepResults(*_cut(flat, parameters, buffers))
+
+
+def _cut(
+    flat: Sequence[T], middle: Sequence[str], last: Sequence[str]
+) -> tuple[list[T], dict[str, T], dict[str, T]]:
+    """Cut `flat` in three. The second and third parts have an entry for each of these FQNs."""
+    last_index = len(flat) - len(last)
+    middle_index = last_index - len(middle)
+    return (
+        list(flat[:middle_index]),
+        dict(zip(middle, flat[middle_index:last_index], strict=True)),
+        dict(zip(last, flat[last_index:], strict=True)),
     )
 
 
-def split(
-    method: str, signature: Signature, flat: Sequence[T]
-) -> tuple[dict[str, T], dict[str, T]]:
-    """The gradients and the parameters in a joint graph's flat list, each by FQN."""
-    first, second, fqns = signature.gradients_index, signature.parameters_index, signature.fqns
-    check_tables(method, len(flat), first, second, fqns)
-    return (
-        dict(zip(fqns, flat[first:second], strict=True)),
-        dict(zip(fqns, flat[second:], strict=True)),
+def check_tables(
+    method: str, length: int, gradients_index: int, parameters_index: int, fqns: Sequence[str]
+) -> JointTables:
+    """The tables that a file gives, unless they cannot describe a flat list of this length."""
+    tables = JointTables(gradients_index, tuple(fqns))
+    is_consistent = parameters_index == tables.parameters_index and length == tables.length
+    if len(set(fqns)) != len(fqns):
+        problem = "they list a weight twice"
+    elif gradients_index <= 0 or not fqns or not is_consistent:
+        problem = (
+            f"they name {len(fqns)} weights, with gradients from output {gradients_index} and "
+            f"parameters from output {parameters_index}, but there are {length} outputs"
+        )
+    else:
+        return tables
+    raise ArtifactError(
+        f"the training tables of method {method!r} disagree with its outputs: {problem}. "
+        "Export the model again."
     )

@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from trainmod.arrays import Array, Outputs, outputs_named
 from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError, quoted
@@ -18,7 +18,7 @@ from trainmod.io.artifact_files import ArtifactFiles
 from trainmod.io.atomic import as_path, warn_of_file_name
 from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, Manifest, Port
-from trainmod.module.method import Method
+from trainmod.module.method import LoadedMethod, TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
 from trainmod.module.signature import Signature
 
@@ -40,14 +40,10 @@ class TrainingModule(ABC):
     Calls from several threads run one at a time.
     """
 
-    _backend: ClassVar[str]
-    # Whether `_save` writes a folder, which has a place for an optimizer.
-    _saves_optimizer: ClassVar[bool] = False
-
     def __init__(
         self,
         manifest: Manifest,
-        joint_outputs: Mapping[str, Sequence[Array | None]],
+        trained: Mapping[str, TrainedArrays],
         buffers: Mapping[str, Array],
         *,
         seed: int | None,
@@ -55,18 +51,16 @@ class TrainingModule(ABC):
     ) -> None:
         """For backends.
 
-        `joint_outputs` is each method's flat list: anything for the user outputs, then the live
-        gradients and parameters. `buffers` holds every method's live buffers. `eval_inputs` is for
-        foreign eval graphs that take other inputs than the step.
+        `trained` holds each method's live gradients and parameters, and `buffers` every method's
+        live buffers. `eval_inputs` is for foreign eval graphs that take other inputs than the step.
         """
         self._lock = threading.RLock()
         _modules.add(self)
         self._closed = False
         self._manifest = manifest
-        self._files = ArtifactFiles()
         eval_inputs = eval_inputs or {}
         self._methods = {
-            name: Method(name, method, joint_outputs[name], buffers, eval_inputs.get(name))
+            name: LoadedMethod(name, method, trained[name], buffers, eval_inputs.get(name))
             for name, method in manifest.methods.items()
         }
         self._arrays: dict[str, Array] = {}
@@ -153,22 +147,8 @@ class TrainingModule(ABC):
             self._check_open()
             destination = as_path(path)
             self._files.check_artifact(destination)
-            record = None
-            if optimizer is not None:
-                if not hasattr(optimizer, "_record"):
-                    raise InputError(
-                        f"optimizer must be one of trainmod.optim's, but is a "
-                        f"{type(optimizer).__name__}. Pass one of those, or leave it out."
-                    )
-                if self._saves_optimizer:
-                    record = optimizer._record()
-                else:
-                    warnings.warn(
-                        f"an artifact of the {self._backend} backend has no place for an "
-                        "optimizer's state. Use trainmod.save_checkpoint to keep it.",
-                        stacklevel=2,
-                    )
-            if self._saves_optimizer:
+            record = None if optimizer is None else self._record_to_save(optimizer)
+            if self._saves_folder:
                 warn_of_file_name(destination, stacklevel=2)
             self._save(destination, record)
             self._files.add(destination)
@@ -234,11 +214,11 @@ class TrainingModule(ABC):
 
     @abstractmethod
     def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
-        """Write the artifact through `formats.atomic`."""
+        """Write the artifact through `io.atomic`."""
 
     @abstractmethod
     def _export_inference(self, path: Path, method: str, outputs: tuple[str, ...]) -> None:
-        """Write the inference model through `formats.atomic`."""
+        """Write the inference model through `io.atomic`."""
 
     @abstractmethod
     def _release(self) -> None:
@@ -253,8 +233,7 @@ class TrainingModule(ABC):
                     f"method {method!r} has no output {name!r}. Choose from "
                     f"{quoted(manifest.needs)}, or export again with capture= to add a submodule's."
                 )
-        needed = {name for output in outputs for name in manifest.needs[output]}
-        return tuple(port.name for port in manifest.inputs if port.name in needed)
+        return manifest.inputs_for(outputs)
 
     def _frozen(self) -> FrozenWeights:
         manifest = self._manifest
@@ -271,6 +250,12 @@ class TrainingModule(ABC):
 
     # For the rest of the package.
 
+    def _set_origin(self, backend: str, files: ArtifactFiles, *, saves_folder: bool) -> None:
+        """Take what `load` knows: the files that it read, and facts from the table of backends."""
+        self._backend = backend
+        self._files = files
+        self._saves_folder = saves_folder
+
     def _state(self) -> dict[str, Array]:
         """Every method's live weights and buffers by FQN, dropout's counter included."""
         self._check_open()
@@ -280,7 +265,7 @@ class TrainingModule(ABC):
         if self._closed:
             raise StateError("this module is closed. Call trainmod.load() to get a new one.")
 
-    def _method(self, name: str) -> Method:
+    def _method(self, name: str) -> LoadedMethod:
         try:
             return self._methods[name]
         except (KeyError, TypeError):
@@ -292,7 +277,7 @@ class TrainingModule(ABC):
             "method's name."
         )
 
-    def _evaluable(self, name: str, call: str) -> Method:
+    def _evaluable(self, name: str, call: str) -> LoadedMethod:
         method = self._method(name)
         if not method.manifest.eval_outputs:
             raise ArtifactError(
@@ -301,7 +286,9 @@ class TrainingModule(ABC):
             )
         return method
 
-    def _chosen(self, method: Method, names: Sequence[str] | None, option: str) -> tuple[str, ...]:
+    def _chosen(
+        self, method: LoadedMethod, names: Sequence[str] | None, option: str
+    ) -> tuple[str, ...]:
         if names is None:
             if not method.manifest.inference_outputs:
                 raise InputError(
@@ -322,8 +309,25 @@ class TrainingModule(ABC):
             )
         return tuple(chosen)
 
+    def _record_to_save(self, optimizer: Any) -> OptimizerRecord | None:
+        """What `save` writes of `optimizer`. Only a folder has a place for one."""
+        if not hasattr(optimizer, "_record"):
+            raise InputError(
+                f"optimizer must be one of trainmod.optim's, but is a {type(optimizer).__name__}. "
+                "Pass one of those, or leave it out."
+            )
+        if not self._saves_folder:
+            warnings.warn(
+                f"an artifact of the {self._backend} backend has no place for an optimizer's "
+                "state. Use trainmod.save_checkpoint to keep it.",
+                stacklevel=3,
+            )
+            return None
+        record: OptimizerRecord = optimizer._record()
+        return record
+
     def _run_eval(
-        self, method: Method, checker: InputChecker, inputs: Inputs, names: tuple[str, ...]
+        self, method: LoadedMethod, checker: InputChecker, inputs: Inputs, names: tuple[str, ...]
     ) -> Outputs:
         arrays = checker.check(inputs)
         try:

@@ -11,55 +11,56 @@ import numpy as np
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.executorch import runtime
 from trainmod.backends.executorch.format import aliases, container, ours, schema, tables
-from trainmod.backends.executorch.own import write
-from trainmod.backends.executorch.runtime import Pool, Program
+from trainmod.backends.executorch.runtime import LoadedPte, Pool
 from trainmod.backends.trial import Trial
 from trainmod.errors import ArtifactError
 from trainmod.io.flatbuffer import Table
 from trainmod.module.manifest import MethodManifest
+from trainmod.module.method import TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.signature import JointTables
 from trainmod.module.training_module import TrainingModule
 
 
 class _Step:
     """One training method. It has a program to itself, since methods overwrite each other."""
 
-    def __init__(self, program: Program, plan: Table, manifest: MethodManifest) -> None:
+    def __init__(self, program: LoadedPte, plan: Table, manifest: MethodManifest) -> None:
         self._program, self._name = program, plan["name"]
         self._inputs = tables.entries_of(plan, "inputs")
-        self._first = first = len(manifest.outputs)
         self._generation = Pool.generation
-        self._native = program.load(self._name, keep=())
-        second = first + len(manifest.parameters)
-        entries = [entry for _, entry in tables.entries_of(plan, "outputs")]
-        buffers = tables.buffers_of(plan, len(manifest.parameters))
-
-        def live(name: str) -> Array:
-            return program.view(self._native.get_attribute(name))
+        self._method = program.load(self._name, keep=())
+        joint_tables = JointTables.of(manifest)
+        positions = joint_tables.positions()
+        self._output_positions = positions.outputs
 
         # FQN -> the live array, and its index among the plan's values.
         self.state: dict[str, tuple[Array, int]] = {
-            fqn: (live(aliases.of_output(index)), plan["outputs"][index])
-            for index, fqn in enumerate(manifest.parameters, second)
+            fqn: (self._live(aliases.of_output(position)), plan["outputs"][position])
+            for fqn, position in positions.parameters.items()
         }
+        buffers = tables.buffers_of(plan, joint_tables)
         indices = {id(value["val"][1]): index for index, value in enumerate(plan["values"])}
         for fqn in manifest.buffers:
-            self.state[fqn] = live(fqn), indices[id(buffers[fqn])]
+            self.state[fqn] = self._live(fqn), indices[id(buffers[fqn])]
+
         # A gradient may be a view, a constant, or another gradient. Those are copied out.
-        places = [schema.place_of(entry) for entry in entries]
         self._copied: list[tuple[int, Array]] = []
-        self.joint: list[Array | None] = [None] * first
-        for index in range(first, second):
-            if (
-                places[index] is None
-                or places.count(places[index]) > 1
-                or not _is_plain(entries[index])
-            ):
-                self._copied.append((index, aligned_zeros(entries[index]["sizes"], np.float32)))
-                self.joint.append(self._copied[-1][1])
+        entries = [entry for _, entry in tables.entries_of(plan, "outputs")]
+        places = [schema.place_of(entry) for entry in entries]
+        gradients = {}
+        for fqn, position in positions.gradients.items():
+            place, entry = places[position], entries[position]
+            if place is not None and places.count(place) == 1 and _is_plain(entry):
+                gradients[fqn] = self._live(aliases.of_output(position))
             else:
-                self.joint.append(live(aliases.of_output(index)))
-        self.joint += [self.state[fqn][0] for fqn in manifest.parameters]
+                gradients[fqn] = aligned_zeros(entry["sizes"], np.float32)
+                self._copied.append((position, gradients[fqn]))
+        weights = {fqn: self.state[fqn][0] for fqn in manifest.parameters}
+        self.trained = TrainedArrays(gradients, weights)
+
+    def _live(self, name: str) -> Array:
+        return self._program.view(self._method.get_attribute(name))
 
     def run(self, inputs: list[Array]) -> list[Array]:
         arrays = iter(inputs)
@@ -73,16 +74,16 @@ class _Step:
             if self._generation != Pool.generation:
                 self._reload()
             try:
-                flat = self._native.call(values, clone_outputs=False)
+                flat = self._method.call(values, clone_outputs=False)
             except RuntimeError as error:
                 raise runtime.failure(error, self._name) from None
-        for index, gradient in self._copied:
-            gradient[...] = runtime.as_array(flat[index])
-        return [runtime.as_array(output).copy() for output in flat[: self._first]]
+        for position, gradient in self._copied:
+            gradient[...] = runtime.as_array(flat[position])
+        return [runtime.as_array(flat[position]).copy() for position in self._output_positions]
 
     def _reload(self) -> None:
         keep = [array for array, _ in self.state.values()]
-        self._native = self._program.load(self._name, keep=keep)
+        self._method = self._program.load(self._name, keep=keep)
         self._generation = Pool.generation
 
 
@@ -97,13 +98,11 @@ def _laid_out(array: Array, order: Sequence[int] | None) -> Array:
 
 
 class ForeignModule(TrainingModule):
-    _backend = "executorch"
-
     def __init__(self, data: bytes, name: str, threads: int | None) -> None:
         pte = container.read(data, name)
         aliases.remove(pte)  # a trial is given the bytes that are made below
         manifest = tables.describe(pte, name)
-        data = b"".join(container.pieces(aliases.added(pte, manifest.methods)))
+        data = container.as_bytes(aliases.added(pte, manifest.methods))
         runtime.bindings()  # a runtime that does not import is no fault of the file's
         self._data, self._name = data, name
         self._trial = Trial(
@@ -117,7 +116,7 @@ class ForeignModule(TrainingModule):
         Pool.claim(self, threads)
         plans = {plan["name"]: plan for plan in reversed(pte.plans)}
         self._steps = {
-            key: _Step(Program(data, name), plans[key], method)
+            key: _Step(LoadedPte(data, name), plans[key], method)
             for key, method in manifest.methods.items()
         }
         buffers = {
@@ -125,8 +124,8 @@ class ForeignModule(TrainingModule):
             for key, method in manifest.methods.items()
             for fqn in method.buffers
         }
-        joint = {key: step.joint for key, step in self._steps.items()}
-        super().__init__(manifest, joint, buffers, seed=None)
+        trained = {key: step.trained for key, step in self._steps.items()}
+        super().__init__(manifest, trained, buffers, seed=None)
         # Two methods may each have their own tensor of one name, and a checkpoint needs both.
         self._arrays = {}
         for key, step in self._steps.items():
@@ -162,7 +161,7 @@ class ForeignModule(TrainingModule):
                 tensor["data_buffer_idx"] = len(pte.mutable)
                 pte.mutable.append(block)
         pte.named[ours.SAVED] = bytes([ours.VERSION])
-        write(path, pte)
+        container.save(path, pte)
 
     def _infer(self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]) -> NoReturn:
         raise ArtifactError("this .pte has no eval graph. Export the model with trainmod.export.")

@@ -170,7 +170,7 @@ class _Memory:
         self.owner = owner
 
 
-class Program:
+class LoadedPte:
     """A loaded `.pte`. Its methods share its memory."""
 
     def __init__(self, data: bytes, name: str) -> None:
@@ -178,23 +178,23 @@ class Program:
         self.name = name
         strongest = bindings().Verification.InternalConsistency
         load = bindings()._load_program_from_buffer
-        self._native = _load(name, lambda: load(data, program_verification=strongest))
+        self._handle = _load(name, lambda: load(data, program_verification=strongest))
 
     def load(self, method: str, *, keep: Sequence[Array]) -> Any:
         """Load a method. That resets its weights, so the arrays in `keep` are put back."""
         restore = snapshot(keep)
         try:
-            native = _load(self.name, lambda: self._native.load_method(method))
+            loaded = _load(self.name, lambda: self._handle.load_method(method))
             restore()
         except BaseException:
             restore()
             raise
-        return native
+        return loaded
 
     def view(self, tensor: Any) -> Array:
         """A tensor in the program's planned memory, as an array that keeps that alive."""
         array = as_array(tensor)
-        return np.asarray(_Memory(array, self._native)) if array.size else array.copy()
+        return np.asarray(_Memory(array, self._handle)) if array.size else array.copy()
 
 
 def as_array(value: Any) -> Array:

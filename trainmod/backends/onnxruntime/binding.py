@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainmod.arrays import Array, address
-from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime import runtime
 
 
 class Binding:
@@ -15,7 +15,7 @@ class Binding:
         # First, so that it is freed first: a device's buffers must not outlive their session.
         self._binding = session.io_binding()
         self._session = session
-        self._run_options = ort_runtime.runtime().RunOptions()
+        self._run_options = runtime.package().RunOptions()
         self._run_options.log_severity_level = 4
 
     def input(self, name: str, array: Array) -> None:
@@ -44,24 +44,24 @@ class DirectBinding(Binding):
 
     def __init__(self, session: Any) -> None:
         super().__init__(session)
-        self._native = self._binding._iobinding
+        self._inner = self._binding._iobinding
         self._run = session._sess.run_with_iobinding
-        self._cpu = ort_runtime.runtime().OrtDevice.make("cpu", 0)._get_c_device()
+        self._cpu = runtime.package().OrtDevice.make("cpu", 0)._get_c_device()
 
     def input(self, name: str, array: Array) -> None:
-        self._native.bind_input(name, self._cpu, array.dtype, array.shape, address(array))
+        self._inner.bind_input(name, self._cpu, array.dtype, array.shape, address(array))
 
     def output(self, name: str, array: Array) -> None:
-        self._native.bind_output(name, self._cpu, array.dtype, array.shape, address(array))
+        self._inner.bind_output(name, self._cpu, array.dtype, array.shape, address(array))
 
     def unsized_output(self, name: str) -> None:
-        self._native.bind_output(name, self._cpu)
+        self._inner.bind_output(name, self._cpu)
 
     def run(self) -> None:
-        self._run(self._native, self._run_options)
+        self._run(self._inner, self._run_options)
 
     def outputs(self) -> Any:
-        return self._native.get_outputs()
+        return self._inner.get_outputs()
 
 
 def cpu_binding(session: Any) -> Binding:
@@ -69,7 +69,7 @@ def cpu_binding(session: Any) -> Binding:
     try:
         binding = DirectBinding(session)
         binding.unsized_output(session.get_outputs()[0].name)
-        binding._native.clear_binding_outputs()
+        binding._inner.clear_binding_outputs()
     except (AttributeError, TypeError):
         return Binding(session)
     return binding

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime import runtime
 from trainmod.backends.onnxruntime.foreign.gradient_shapes import FIT
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.errors import (
@@ -28,19 +28,19 @@ def _reason(error: Exception) -> str:
 
 def load_error(error: Exception, devices: Sequence[str]) -> TrainmodError:
     """For a session that could not be made. `devices` are the providers other than the CPU's."""
-    runtime = f"ONNX Runtime {ort_runtime.runtime().__version__}"
+    release = f"ONNX Runtime {runtime.package().__version__}"
     if re.search(_NEWER_FILE, str(error)):
         return ArtifactError(
-            f"{runtime} is too old for this artifact's graph: {_reason(error)}. If the files are "
+            f"{release} is too old for this artifact's graph: {_reason(error)}. If the files are "
             "not damaged, upgrade ONNX Runtime, or make them again for an older opset."
         )
     if devices:
         return BackendUnavailableError(
-            f"{runtime} cannot load this artifact's graph on {quoted(devices)}: {_reason(error)}. "
+            f"{release} cannot load this artifact's graph on {quoted(devices)}: {_reason(error)}. "
             "Check the device and its driver, or leave providers= out to use the CPU."
         )
     return ArtifactError(
-        f"{runtime} cannot load this artifact's graph: {_reason(error)}. If the files are not "
+        f"{release} cannot load this artifact's graph: {_reason(error)}. If the files are not "
         "damaged, export the model again."
     )
 
@@ -63,7 +63,7 @@ def run_error(error: Exception) -> Exception:
 
 
 def guard_error(index: int, size: int) -> InputError:
-    """For the `index` that a guard of `ort_guards` saw, which is `size` too low if negative."""
+    """For the `index` that a guard of `guards` saw, which is `size` too low if negative."""
     if index < 0:
         index += size
     return InputError(

@@ -6,45 +6,44 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmod.arrays import Array, aligned_zeros
-from trainmod.backends import Options
-from trainmod.backends.onnxruntime import process as ort_process
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format import inference as onnx_inference
-from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime import process
+from trainmod.backends.onnxruntime.format import edit, inference_model, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
-from trainmod.backends.onnxruntime.session import Session, check_providers, chosen_devices
+from trainmod.backends.onnxruntime.session import BoundSession, check_providers, chosen_devices
+from trainmod.backends.options import LoadOptions
 from trainmod.errors import InputError, quoted
 from trainmod.io import atomic
 from trainmod.module.manifest import Port
+from trainmod.module.method import TrainedArrays
 from trainmod.module.training_module import FrozenWeights, TrainingModule
 
 
 class OrtModule(TrainingModule):
     """Runs a loaded program. Each session is made when it is first needed."""
 
-    def __init__(self, program: LoadedProgram, options: Options) -> None:
+    def __init__(self, program: LoadedProgram, options: LoadOptions) -> None:
         check_providers(options.providers)
         self._program = program
         self._options = options
-        self._steps: dict[str, tuple[Session, list[tuple[Array, Array]]]] = {}
-        self._inferences: dict[tuple[str, ...], tuple[Session, tuple[str, ...]]] = {}
+        self._steps: dict[str, tuple[BoundSession, list[tuple[Array, Array]]]] = {}
+        self._inferences: dict[tuple[str, ...], tuple[BoundSession, tuple[str, ...]]] = {}
         self._needed: dict[tuple[str, ...], tuple[str, ...]] = {}
-        ort_process.holders.add(self)
+        process.owners.add(self)
         self._frozen_hash = program.manifest.frozen_hash
         state, methods = program.state, program.manifest.methods
-        joint: dict[str, list[Array | None]] = {}
+        trained = {}
         for name, method in methods.items():
-            weights = [state[fqn] for fqn in method.parameters]
-            gradients = [aligned_zeros(weight.shape, weight.dtype) for weight in weights]
-            joint[name] = [*[None] * len(method.outputs), *gradients, *weights]
-        trained = {fqn for method in methods.values() for fqn in method.parameters}
-        buffers = {fqn: array for fqn, array in state.items() if fqn not in trained}
+            weights = {fqn: state[fqn] for fqn in method.parameters}
+            gradients = {fqn: aligned_zeros(x.shape, x.dtype) for fqn, x in weights.items()}
+            trained[name] = TrainedArrays(gradients, weights)
+        parameters = {fqn for method in methods.values() for fqn in method.parameters}
+        buffers = {fqn: array for fqn, array in state.items() if fqn not in parameters}
         buffers |= {fqn: state[fqn] for method in methods.values() for fqn in method.buffers}
         super().__init__(
-            program.manifest, joint, buffers, seed=options.seed, eval_inputs=program.eval_inputs
+            program.manifest, trained, buffers, seed=options.seed, eval_inputs=program.eval_inputs
         )
         if chosen_devices(options):
-            self._lock = ort_process.device_lock
+            self._lock = process.device_lock
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         session, updates = self._steps.get(method) or self._prepare_step(method)
@@ -53,7 +52,7 @@ class OrtModule(TrainingModule):
             buffer[...] = value
         return outputs
 
-    def _prepare_step(self, name: str) -> tuple[Session, list[tuple[Array, Array]]]:
+    def _prepare_step(self, name: str) -> tuple[BoundSession, list[tuple[Array, Array]]]:
         program, method = self._program, self._methods[name]
         runnable = program.training[name]
         filled = {tensor: method.gradients[fqn] for fqn, tensor in runnable.gradients.items()}
@@ -66,7 +65,7 @@ class OrtModule(TrainingModule):
             runnable.outputs[port.name]: None if program.foreign else port
             for port in method.manifest.outputs
         }
-        session = Session(
+        session = BoundSession(
             program, name, runnable, method.manifest.inputs, outputs, filled, self._options
         )
         self._steps[name] = session, updates
@@ -78,7 +77,9 @@ class OrtModule(TrainingModule):
         session, names = self._inference(method, outputs)
         return session.run([inputs[name] for name in names])
 
-    def _inference(self, method: str, outputs: tuple[str, ...]) -> tuple[Session, tuple[str, ...]]:
+    def _inference(
+        self, method: str, outputs: tuple[str, ...]
+    ) -> tuple[BoundSession, tuple[str, ...]]:
         key = (method, *outputs)
         if key not in self._inferences:
             program = self._program
@@ -87,7 +88,7 @@ class OrtModule(TrainingModule):
             ports = {port.name: port for port in known}
             results = {runnable.outputs.get(name, name): ports.get(name) for name in outputs}
             inputs = self._needed_ports(method, outputs)
-            session = Session(program, method, runnable, inputs, results, {}, self._options)
+            session = BoundSession(program, method, runnable, inputs, results, {}, self._options)
             self._inferences[key] = session, tuple(port.name for port in inputs)
         return self._inferences[key]
 
@@ -121,7 +122,7 @@ class OrtModule(TrainingModule):
             for found in self._inference(method, outputs)[0].session.get_outputs():
                 ports.setdefault(found.name, _port(found.name, found.type, found.shape))
         with atomic.staged(path) as staged:
-            onnx_inference.write(
+            inference_model.write(
                 staged,
                 self._program,
                 method,

@@ -12,13 +12,13 @@ from typing import Protocol
 from trainmod.errors import StateError
 
 
-class Holder(Protocol):
+class SessionOwner(Protocol):
     def _forget_sessions(self) -> None: ...
 
 
 # Every live session, and every module that keeps some.
 sessions: weakref.WeakSet[object] = weakref.WeakSet()
-holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+owners: weakref.WeakSet[SessionOwner] = weakref.WeakSet()
 
 # WebGPU's sessions share one queue, which two threads must not use at once.
 device_lock = threading.RLock()
@@ -38,8 +38,8 @@ def claim_devices() -> None:
 
 
 def _forget_sessions() -> None:
-    for holder in list(holders):
-        holder._forget_sessions()
+    for owner in list(owners):
+        owner._forget_sessions()
 
 
 def _after_fork() -> None:

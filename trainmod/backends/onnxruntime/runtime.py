@@ -52,6 +52,13 @@ def problem(*, training: bool = False) -> str | None:
     return None
 
 
+def folder_limit() -> str | None:
+    """Which folders of training artifacts can be trained here, or None if all can."""
+    if problem(training=True) is None:
+        return None
+    return "if trainmod wrote it; other tools' need the onnxruntime-training extra"
+
+
 def _install(training: bool) -> str:
     extra = "onnxruntime-training" if training else "onnxruntime"
     return f'`pip install ".[{extra}]"` in a clone of trainmod'
@@ -83,8 +90,8 @@ def _builds(site: Path) -> dict[str, str]:
     return {match[1].replace("_", "-"): match[2] for match in found if match}
 
 
-def runtime() -> Any:
-    """The `onnxruntime` package."""
+def package() -> Any:
+    """The `onnxruntime` package, imported on first use."""
     with _IMPORTING, contextlib.ExitStack() as undo:
         if "onnxruntime" not in sys.modules:
             # The training build imports torch, if it is there, through this subpackage. With None
@@ -95,7 +102,7 @@ def runtime() -> Any:
             # Newer builds report their use over the network, which training must not start.
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
-            package = importlib.import_module("onnxruntime")
+            imported = importlib.import_module("onnxruntime")
         except Exception as error:
             if is_interrupt(error):
                 raise
@@ -103,9 +110,9 @@ def runtime() -> Any:
                 f"ONNX Runtime is installed but does not import ({type(error).__name__}: {error}). "
                 "Uninstall every onnxruntime package, then install one of them again."
             ) from error
-    if _is_too_old(package.__version__):  # a build that pip did not install has no other record
-        raise BackendUnavailableError(_too_old(package.__version__))
-    return package
+    if _is_too_old(imported.__version__):  # a build that pip did not install has no other record
+        raise BackendUnavailableError(_too_old(imported.__version__))
+    return imported
 
 
 def _renew_lock() -> None:

@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 
 from trainmod.arrays import Array, aligned_zeros
-from trainmod.backends import Options
-from trainmod.backends.onnxruntime import errors as ort_errors
-from trainmod.backends.onnxruntime import process as ort_process
-from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime import errors, process, runtime
 from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime.format import edit, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
 from trainmod.backends.onnxruntime.format.index_probes import add_probes
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto
+from trainmod.backends.options import LoadOptions
 from trainmod.cores import usable_cores
 from trainmod.errors import BackendUnavailableError, InputError, quoted
 from trainmod.io.blob import SMALL, is_view
@@ -37,7 +34,7 @@ _THREADS_PAY_ABOVE = 2_000_000
 
 
 def check_providers(providers: Sequence[Any] | None) -> None:
-    available = ort_runtime.runtime().get_available_providers()
+    available = runtime.package().get_available_providers()
     for entry in providers or ():
         has_options = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], dict)
         name = entry[0] if has_options else entry
@@ -52,14 +49,14 @@ def check_providers(providers: Sequence[Any] | None) -> None:
             )
 
 
-def chosen_devices(options: Options) -> list[str]:
+def chosen_devices(options: LoadOptions) -> list[str]:
     """The names of the chosen providers, other than the CPU's."""
     names = [entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()]
     return [name for name in names if name != _CPU]
 
 
-def _session_options(options: Options, grain: int | None) -> Any:
-    ort = ort_runtime.runtime()
+def _session_options(options: LoadOptions, grain: int | None) -> Any:
+    ort = runtime.package()
     settings = ort.SessionOptions()
     fine_grained = grain is not None and grain < _THREADS_PAY_ABOVE
     settings.intra_op_num_threads = 1 if fine_grained else options.threads or usable_cores()
@@ -113,17 +110,17 @@ def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, A
     return {n: array for n, array in constants.items() if array.nbytes <= SMALL or n in kernels}
 
 
-def _open(model: bytes, options: Options, grain: int | None) -> Any:
-    ort = ort_runtime.runtime()
+def _open(model: bytes, options: LoadOptions, grain: int | None) -> Any:
+    ort = runtime.package()
     providers, devices = list(options.providers or [_CPU]), chosen_devices(options)
     if devices:
-        ort_process.claim_devices()
+        process.claim_devices()
     try:
         session = ort.InferenceSession(
             model, _session_options(options, grain), providers=providers, enable_fallback=0
         )
     except Exception as error:
-        raise ort_errors.load_error(error, devices) from error
+        raise errors.load_error(error, devices) from error
     session._model_bytes = None  # kept only for a change of providers
 
     # The runtime leaves out a provider whose libraries or device it cannot find.
@@ -135,7 +132,7 @@ def _open(model: bytes, options: Options, grain: int | None) -> Any:
     return session
 
 
-class Session:
+class BoundSession:
     """Computes `outputs` from `inputs`, and fills `filled`: tensor name -> array of ours.
 
     An output's port is None if its shape is not known ahead.
@@ -149,7 +146,7 @@ class Session:
         inputs: Sequence[Port],
         outputs: Mapping[str, Port | None],
         filled: Mapping[str, Array],
-        options: Options,
+        options: LoadOptions,
     ) -> None:
         names = [runnable.inputs[port.name] for port in inputs]
         declared = dict(zip(names, inputs, strict=True))
@@ -163,7 +160,7 @@ class Session:
         session = _open(data, options, program.grains.get(method))
         self._binding = Binding(session) if on_device else cpu_binding(session)
         self.session = session
-        ort_process.sessions.add(self)
+        process.sessions.add(self)
         self._blobs = program.blobs if any(map(is_view, fed.values())) else []
 
         self._bound = fed, filled  # a bound address does not keep its array alive
@@ -206,7 +203,7 @@ class Session:
         try:
             self._binding.run()
         except Exception as error:
-            raise ort_errors.run_error(error) from error
+            raise errors.run_error(error) from error
         for node, probe in self._probes:
             _check_probe(node, probe)
         if fresh is None:
@@ -239,8 +236,8 @@ def _check_probe(node: str, probe: Array) -> None:
     if lowest < -size or highest >= size:
         index = highest if highest >= size else lowest
         if GUARD in node:
-            raise ort_errors.guard_error(index, size)
-        raise ort_errors.index_error("found after the run on the device")
+            raise errors.guard_error(index, size)
+        raise errors.index_error("found after the run on the device")
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...] | None:

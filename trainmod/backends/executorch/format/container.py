@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import struct
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from trainmod.backends.executorch.format import schema
 from trainmod.errors import ArtifactError
+from trainmod.io import atomic, checksum
 from trainmod.io.checksum import Buffer
 from trainmod.io.flatbuffer import MalformedError, Table
 
@@ -67,6 +69,16 @@ class Segments:
         """Where the segments start when they follow `head`, and the whole file's pieces."""
         padding = -len(head) % _SEGMENT_ALIGNMENT
         return len(head) + padding, [head, bytes(padding), *self.pieces, bytes(OVERREAD)]
+
+
+def as_bytes(pte: Pte) -> bytes:
+    return b"".join(pieces(pte))
+
+
+def save(path: Path, pte: Pte) -> None:
+    """Write `pte` with a seal, whole or not at all."""
+    with atomic.staged(path) as temporary:
+        checksum.write_sealed(temporary, pieces(pte))
 
 
 def pieces(pte: Pte) -> list[Buffer]:

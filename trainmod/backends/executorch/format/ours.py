@@ -44,11 +44,6 @@ def input_name(name: str) -> str:
     return f"__trainmod_input_{name}"
 
 
-def needs(manifest: MethodManifest, outputs: Sequence[str]) -> tuple[str, ...]:
-    needed = {name for output in outputs for name in manifest.needs[output]}
-    return tuple(port.name for port in manifest.inputs if port.name in needed)
-
-
 def make_plan(
     name: str,
     values: list[Table],
@@ -85,7 +80,7 @@ def prune(
     positions = [[port.name for port in manifest.eval_outputs].index(key) for key in outputs]
     wanted = sum(1 << position for position in positions)
     results = [plan["outputs"][position] for position in positions]
-    needed = needs(manifest, outputs)
+    needed = manifest.inputs_for(outputs)
     ports = zip(manifest.inputs, plan["inputs"], strict=True)
     inputs = [index for port, index in ports if port.name in needed]
     dropped = set(plan["inputs"]) - set(inputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from trainmod.backends.executorch.format import schema
@@ -12,7 +11,7 @@ from trainmod.backends.executorch.format.ours import make_plan
 from trainmod.errors import ArtifactError, quoted
 from trainmod.io.flatbuffer import Table
 from trainmod.module.manifest import Manifest, MethodManifest, Port
-from trainmod.module.signature import check_tables
+from trainmod.module.signature import JointTables, check_tables
 
 _PREFIXES = (
     "__et_training_gradients_index_",
@@ -22,12 +21,12 @@ _PREFIXES = (
 _NUMBERS = {"Int": "int64", "Double": "float64", "Bool": "bool"}
 
 
-def write(method: str, gradients_index: int, fqns: Sequence[str]) -> list[Table]:
+def write(method: str, tables: JointTables) -> list[Table]:
     """The three constant methods that describe a training method."""
     columns: tuple[list[tuple[str, object]], ...] = (
-        [("Int", gradients_index)],
-        [("Int", gradients_index + len(fqns))],
-        [("String", fqn) for fqn in fqns],
+        [("Int", tables.gradients_index)],
+        [("Int", tables.parameters_index)],
+        [("String", fqn) for fqn in tables.fqns],
     )
     plans = []
     for prefix, column in zip(_PREFIXES, columns, strict=True):
@@ -36,20 +35,20 @@ def write(method: str, gradients_index: int, fqns: Sequence[str]) -> list[Table]
     return plans
 
 
-def read(pte: Pte, name: str) -> dict[str, tuple[int, tuple[str, ...]]]:
-    """Each training method's gradients index and FQNs, checked against its outputs."""
+def read(pte: Pte, name: str) -> dict[str, JointTables]:
+    """Each training method's tables, checked against its outputs."""
     found = {}
     for plan in pte.plans:
         method = plan["name"]
         tables = [pte.plan(prefix + method) for prefix in _PREFIXES]
         if not any(tables):
             continue
-        first, second, fqns = (
+        gradients, parameters, fqns = (
             _column(table, kind, prefix + method, name)
             for table, kind, prefix in zip(tables, ("Int", "Int", "String"), _PREFIXES, strict=True)
         )
-        check_tables(method, len(plan["outputs"]), first[0], second[0], fqns)
-        found[method] = first[0], tuple(fqns)
+        length = len(plan["outputs"])
+        found[method] = check_tables(method, length, gradients[0], parameters[0], fqns)
     if not found:
         raise ArtifactError(
             f"{name} is an inference-only .pte: none of its methods "
@@ -74,9 +73,10 @@ def entries_of(plan: Table, side: str) -> list[tuple[str, Table]]:
     return [plan["values"][index]["val"] for index in plan[side]]
 
 
-def buffers_of(plan: Table, parameters: int) -> dict[str, Table]:
-    """The named mutable tensors that are not among the last `parameters` outputs."""
-    taken = {schema.place_of(entry) for _, entry in entries_of(plan, "outputs")[-parameters:]}
+def buffers_of(plan: Table, tables: JointTables) -> dict[str, Table]:
+    """The named mutable tensors that are not the method's parameters."""
+    parameters = tables.split(entries_of(plan, "outputs")).parameters
+    taken = {schema.place_of(entry) for _, entry in parameters.values()}
     return {
         fqn: tensor
         for tensor in schema.tensors(plan)
@@ -88,41 +88,66 @@ def buffers_of(plan: Table, parameters: int) -> dict[str, Table]:
 def describe(pte: Pte, name: str) -> Manifest:
     """A manifest for a file that another tool wrote."""
     methods, state = {}, {}
-    for method, (first, fqns) in read(pte, name).items():
+    for method, tables in read(pte, name).items():
         plan: Any = pte.plan(method)
-        # An input that is not a tensor was fixed at export, and the runtime takes no other value.
-        tensors = [entry for entry in entries_of(plan, "inputs") if entry[0] == "Tensor"]
-        inputs = [_port(f"input_{i}", entry, name) for i, entry in enumerate(tensors)]
-        results = entries_of(plan, "outputs")
-        outputs = [
+        inputs, symbols = _inputs(plan, name)
+        results = tables.split(entries_of(plan, "outputs"))
+        outputs = tuple(
             _port(f"output_{i}" if i else "loss", entry, name)
-            for i, entry in enumerate(results[:first])
-        ]
-        pairs = zip(results[first : first + len(fqns)], results[first + len(fqns) :], strict=True)
-        for fqn, (gradient, weight) in zip(fqns, pairs, strict=True):
-            _check_pair(method, fqn, gradient, weight)
-            state[fqn] = Port(fqn, weight[1]["sizes"], "float32")
-        buffers = {k: v for k, v in buffers_of(plan, len(fqns)).items() if k not in fqns}
-        state |= {fqn: _port(fqn, ("Tensor", tensor), name) for fqn, tensor in buffers.items()}
-        # The file has a bound for each dimension of a dynamic input, and not which of them vary.
-        symbols: dict[str, tuple[int, int | None]] = {
-            symbol: (1, bound)
-            for port, (_, tensor) in zip(inputs, tensors, strict=True)
-            for symbol, bound in zip(port.shape, tensor["sizes"], strict=True)
-            if isinstance(symbol, str)
-        }
-        methods[method] = MethodManifest(
-            tuple(inputs), tuple(outputs), (), (), {}, fqns, tuple(buffers), symbols, (), ()
+            for i, entry in enumerate(results.outputs)
         )
-    frozen = {
+        for fqn, weight in results.parameters.items():
+            _check_pair(method, fqn, results.gradients[fqn], weight)
+            state[fqn] = Port(fqn, weight[1]["sizes"], "float32")
+        buffers = {k: v for k, v in buffers_of(plan, tables).items() if k not in tables.fqns}
+        state |= {fqn: _port(fqn, ("Tensor", tensor), name) for fqn, tensor in buffers.items()}
+        methods[method] = MethodManifest(
+            inputs=inputs,
+            outputs=outputs,
+            eval_outputs=(),
+            inference_outputs=(),
+            needs={},
+            parameters=tables.fqns,
+            buffers=tuple(buffers),
+            symbols=symbols,
+            conditions=(),
+            index_ranges=(),
+        )
+    frozen = _frozen_tensors(pte)
+    return Manifest(
+        methods=methods,
+        state=tuple(state.values()),
+        frozen_hash="",
+        frozen_tensors=len(frozen),
+        frozen_values=sum(math.prod(tensor["sizes"]) for tensor in frozen),
+        frozen_bytes=sum(map(schema.nbytes, frozen)),
+    )
+
+
+def _inputs(plan: Table, name: str) -> tuple[tuple[Port, ...], dict[str, tuple[int, int | None]]]:
+    """A method's inputs, and the bounds of the symbols in their shapes."""
+    # An input that is not a tensor was fixed at export, and the runtime takes no other value.
+    tensors = [entry for entry in entries_of(plan, "inputs") if entry[0] == "Tensor"]
+    ports = tuple(_port(f"input_{i}", entry, name) for i, entry in enumerate(tensors))
+    # The file has a bound for each dimension of a dynamic input, and not which of them vary.
+    symbols: dict[str, tuple[int, int | None]] = {
+        symbol: (1, bound)
+        for port, (_, tensor) in zip(ports, tensors, strict=True)
+        for symbol, bound in zip(port.shape, tensor["sizes"], strict=True)
+        if isinstance(symbol, str)
+    }
+    return ports, symbols
+
+
+def _frozen_tensors(pte: Pte) -> list[Table]:
+    """One tensor for each block of constant data, scalars aside."""
+    by_block = {
         tensor["data_buffer_idx"]: tensor
         for plan in pte.plans
         for tensor in schema.tensors(plan)
         if tensor["data_buffer_idx"] and schema.place_of(tensor) is None and tensor["sizes"]
-    }.values()
-    values = sum(math.prod(tensor["sizes"]) for tensor in frozen)
-    size = sum(map(schema.nbytes, frozen))
-    return Manifest(methods, tuple(state.values()), "", len(frozen), values, size)
+    }
+    return list(by_block.values())
 
 
 def _check_pair(

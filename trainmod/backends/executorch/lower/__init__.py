@@ -13,10 +13,13 @@ from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.errors import ExportError
 from trainmod.io import checksum
+from trainmod.io.flatbuffer import Table
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.program import JointMethod, Program
+from trainmod.ir.value import Value
 from trainmod.module import manifest
+from trainmod.module.signature import JointResults, JointTables, StepResults, split_step
 
 # Past this many bytes, the frozen weights go to a .ptd.
 EXTERNAL_ABOVE = 2 * 10**9
@@ -31,17 +34,15 @@ def write(program: Program, path: Path) -> None:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
-        first, last = len(described.outputs), len(described.outputs) + len(described.parameters)
-        graph = lower(_on_inputs(method, method.training), sizes, range(first, last))
-        results, places = graph.results, {}
-        for gradient in results[first:last]:
+        joint_tables = JointTables.of(described)
+        graph = lower(_on_inputs(method, method.training), sizes, joint_tables.gradient_range)
+        results = split_step(graph.results, described.parameters, described.buffers)
+        places = {}
+        for gradient in results.gradients.values():
             places[gradient] = ours.GRADIENTS, offset
             offset += memory.aligned(sizes.nbytes(gradient))
         step = Emitter(store, sizes, method.inputs, graph, places)
-        for fqn, value in zip(described.buffers, results[last:], strict=True):
-            step.update(fqn, value)
-        outputs = [*map(step.tensor, results[:last]), *map(step.state, described.parameters)]
-        pte.plans += [step.plan(name, outputs), *tables.write(name, first, described.parameters)]
+        pte.plans += [_step_plan(name, step, results), *tables.write(name, joint_tables)]
 
         graph = lower(_on_inputs(method, method.evaluation), sizes)
         evaluation = Emitter(store, sizes, method.inputs, graph, {})
@@ -60,13 +61,26 @@ def write(program: Program, path: Path) -> None:
                 ours.prune(pte, name, described, outputs_wanted, ours.predict_name(name))
             )
 
+    _write_files(pte, path)
+
+
+def _step_plan(name: str, step: Emitter, results: StepResults[Value]) -> Table:
+    """The plan that updates the buffers in place, and returns the joint graph's flat list."""
+    for fqn, value in results.updates.items():
+        step.update(fqn, value)
+    returned = JointResults(
+        outputs=[step.tensor(value) for value in results.outputs],
+        gradients={fqn: step.tensor(value) for fqn, value in results.gradients.items()},
+        parameters={fqn: step.state(fqn) for fqn in results.gradients},
+    )
+    return step.plan(name, returned.flat())
+
+
+def _write_files(pte: container.Pte, path: Path) -> None:
     pieces = container.pieces(pte)
     if sum(map(len, pieces)) > EXTERNAL_ABOVE:
-        data = external.path_beside(path)
-        checksum.write_sealed(data, external.move_out(pte, keep=ours.METADATA))
-        with open(data, "rb") as file:
-            file.seek(-checksum.SEAL_SIZE, os.SEEK_END)
-            pte.named[ours.DATA_SEAL] = file.read()
+        weights = external.move_out(pte, keep=ours.METADATA)
+        pte.named[ours.DATA_SEAL] = checksum.write_sealed(external.path_beside(path), weights)
         pieces = container.pieces(pte)
     checksum.write_sealed(path, pieces)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.foreign import gradient_shapes as ort_gradient_shapes
-from trainmod.backends.onnxruntime.foreign import guards as ort_guards
-from trainmod.backends.onnxruntime.foreign import pool_gradients as ort_pool_gradients
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format.checkpoint import Checkpoint
+from trainmod.backends.onnxruntime.foreign import gradient_shapes, guards, pool_gradients
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
+from trainmod.backends.onnxruntime.format.ort_checkpoint import OrtCheckpoint
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto
 from trainmod.backends.onnxruntime.format.training_api import (
     ACCUMULATOR,
@@ -25,13 +23,13 @@ from trainmod.module.manifest import Manifest, MethodManifest, Port
 METHOD = "forward"
 
 
-def program(
+def foreign_program(
     training: tuple[ModelProto, str],
     evaluation: tuple[ModelProto, str] | None,
-    checkpoint: Checkpoint,
+    checkpoint: OrtCheckpoint,
     blobs: list[Blob],
 ) -> LoadedProgram:
-    """Each model comes with its file's name, and is edited."""
+    """The program that these files hold. Each model comes with its file's name, and is edited."""
     model, file = training
     graph = model.graph
     tensors = checkpoint.trained | checkpoint.frozen
@@ -45,10 +43,10 @@ def program(
         raise _wrong(file, "it gives no loss")
     _make_distinct(graph, gradients, tensors, {port.name for port in outputs})
     updates = _statistics(graph, checkpoint.frozen)
-    ranges = ort_guards.guard(graph, inputs, tensors)
-    ort_pool_gradients.replace_pool_gradients(graph, file)
-    ort_gradient_shapes.fit_gradients(model, [port.name for port in outputs], tensors)
-    ort_gradient_shapes.forget_sizes(graph)
+    ranges = guards.guard(graph, inputs, tensors)
+    pool_gradients.replace_pool_gradients(graph, file)
+    gradient_shapes.fit_gradients(model, [port.name for port in outputs], tensors)
+    gradient_shapes.forget_sizes(graph)
     runnable = Runnable(model, _same(inputs), _same(outputs), gradients, updates)
 
     evaluations = {}
@@ -61,8 +59,8 @@ def program(
         _use_running_statistics(eval_graph)
         eval_inputs = _user_inputs(eval_graph, tensors, eval_file)
         eval_outputs = tuple(edit.port_of(info, eval_file) for info in eval_graph.output)
-        ranges += ort_guards.guard(eval_graph, eval_inputs, tensors)
-        ort_gradient_shapes.forget_sizes(eval_graph)
+        ranges += guards.guard(eval_graph, eval_inputs, tensors)
+        gradient_shapes.forget_sizes(eval_graph)
         evaluations[METHOD] = Runnable(eval_model, _same(eval_inputs), _same(eval_outputs))
 
     state = copied({fqn: tensors[fqn] for fqn in (*gradients, *updates)}, blobs)
@@ -132,7 +130,7 @@ def _fits(port: Port, array: Array) -> bool:
 
 
 def _check_checkpoint(
-    graph: GraphProto, gradients: dict[str, str], checkpoint: Checkpoint, file: str, source: str
+    graph: GraphProto, gradients: dict[str, str], checkpoint: OrtCheckpoint, file: str, source: str
 ) -> None:
     tensors = checkpoint.trained | checkpoint.frozen
     problems = [f"it lacks the trained weight {n!r}" for n in gradients if n not in tensors]

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto, NodeProto
 
 # A node that fails for a gradient of the wrong shape is named "<FIT><number>:<gradient>".

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import GraphProto, NodeProto
 from trainmod.module.manifest import IndexRange, Port
 
@@ -41,7 +41,7 @@ def guard(
     }
     tables = {tensor.name: tensor.dims[0] for tensor in graph.initializer if len(tensor.dims) > 1}
     tables |= {name: len(weight) for name, weight in weights.items() if weight.ndim}
-    builder = _Builder(graph)
+    builder = _GuardBuilder(graph)
     ranges = []
     for node in graph.node:
         first, second = [*node.input, "", ""][:2]
@@ -74,7 +74,7 @@ def _takes_rows(node: NodeProto) -> bool:
     return node.op_type == "Gather" and edit.attribute(node, "axis", 0) == 0
 
 
-class _Builder:
+class _GuardBuilder:
     def __init__(self, graph: GraphProto) -> None:
         self.nodes: list[NodeProto] = []
         self._graph = graph

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import AttributeProto, GraphProto, NodeProto
 from trainmod.errors import ArtifactError
 
 
 def replace_pool_gradients(graph: GraphProto, file: str) -> None:
     writers = {name: node for node in graph.node for name in node.output}
-    builder = _Builder(graph)
+    builder = _GradientBuilder(graph)
     for node in graph.node:
         if node.op_type in ("MaxPoolGrad", "AveragePoolGrad"):
             pool = _pool_of(node, writers, file)
@@ -65,13 +65,13 @@ def _global_pool_of(scale: NodeProto, writers: dict[str, NodeProto]) -> NodeProt
     return pool if pool and pool.op_type == "GlobalAveragePool" else None
 
 
-def _max_gradient(b: _Builder, pool: NodeProto, gradient: str) -> str:
+def _max_gradient(b: _GradientBuilder, pool: NodeProto, gradient: str) -> str:
     indices = pool.output[-1]  # into the flattened input
     size = b.add("Reshape", b.add("Size", pool.input[0]), b.vector([1]))
     return b.add("GatherGrad", size, indices, gradient)
 
 
-def _average_gradient(b: _Builder, pool: NodeProto, gradient: str) -> str:
+def _average_gradient(b: _GradientBuilder, pool: NodeProto, gradient: str) -> str:
     """Each window's share of `gradient`, spread by a transposed convolution with ones."""
     kernel = _integers(pool, "kernel_shape")
     window = {name: _integers(pool, name) or [1] * len(kernel) for name in ("strides", "dilations")}
@@ -99,7 +99,7 @@ def _average_gradient(b: _Builder, pool: NodeProto, gradient: str) -> str:
     return b.add("Pad", spread, b.add("Neg", pads))
 
 
-def _leading_padding(b: _Builder, pool: NodeProto, excess: str) -> str:
+def _leading_padding(b: _GradientBuilder, pool: NodeProto, excess: str) -> str:
     mode = next((entry.s for entry in pool.attribute if entry.name == "auto_pad"), b"")
     if mode == b"SAME_LOWER":
         excess = b.add("Add", excess, b.vector([1]))
@@ -113,7 +113,7 @@ def _integers(node: NodeProto, name: str) -> list[int]:
     return next((list(entry.ints) for entry in node.attribute if entry.name == name), [])
 
 
-class _Builder:
+class _GradientBuilder:
     def __init__(self, graph: GraphProto) -> None:
         self.nodes: list[NodeProto] = []
         self._graph = graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import OnnxProgram
 
 # A model's metadata holds "<KEY><method>" for each method whose shapes are fixed.

@@ -18,7 +18,7 @@ IR_VERSION = 10
 
 
 @dataclass(frozen=True)
-class MethodGraphs:
+class OnnxMethod:
     """Two graphs without initializers, whose nodes name the program's constants.
 
     Each takes the method's user inputs, its parameters, its buffers, then any other state that it
@@ -34,7 +34,7 @@ class MethodGraphs:
 @dataclass(frozen=True)
 class OnnxProgram:
     manifest: Manifest
-    methods: dict[str, MethodGraphs]
+    methods: dict[str, OnnxMethod]
     # The trained weights and updated buffers, by FQN.
     state: dict[str, Array]
     # The frozen weights, by FQN, and every other constant.
@@ -62,7 +62,7 @@ class LoadedProgram:
     constants: dict[str, Array]
     # The files that some of `constants` are views of.
     blobs: list[Blob]
-    # Method -> what `onnx_grain.measure` gave for it.
+    # Method -> what `grain.measure` gave for it.
     grains: dict[str, int] = field(default_factory=dict)
     # Only for what other tools wrote, whose declared output shapes may be wrong.
     foreign: bool = False

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import GraphProto
 
 _INDEXING = ("Gather", "GatherElements", "ScatterElements")

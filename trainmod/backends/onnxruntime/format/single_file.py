@@ -7,20 +7,19 @@ gradients, the buffers' new values and the eval outputs. The manifest says how m
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format import grain as onnx_grain
-from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime.format import edit, grain, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, OnnxProgram, Runnable
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto
 from trainmod.errors import ArtifactError
 from trainmod.io.blob import Blob, copied, is_view, settled
-from trainmod.module import manifest as manifests
-from trainmod.module.manifest import Port
+from trainmod.module.manifest import Manifest, MethodManifest, Port, decode, encode
+from trainmod.module.signature import StepResults, split_step, step_length
 
 
 def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
@@ -37,9 +36,7 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
         scope = f"{name}/" if number else ""
         inputs = {port.name: edit.claim(scope + port.name, taken) for port in method.inputs}
         graph.input.extend(edit.value_info(inputs[p.name], p, scope) for p in method.inputs)
-        trained = [(port.name, port) for port in method.outputs]
-        trained += [(f"{fqn}_grad", state[fqn]) for fqn in method.parameters]
-        trained += [(f"{fqn}_new", state[fqn]) for fqn in method.buffers]
+        trained = _step_outputs(method, state).flat()
         evaluated = [(f"eval/{port.name}", port) for port in method.eval_outputs]
         graphs = program.methods[name]
         for source, outputs in ((graphs.training, trained), (graphs.evaluation, evaluated)):
@@ -53,10 +50,21 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
 
     graph.input.extend(edit.value_info(fqn, port) for fqn, port in state.items())
     edit.declare_domains(model)
-    model.metadata_props.add(key=wire.MANIFEST_KEY, value=manifests.encode(program.manifest))
-    for key, value in onnx_grain.metadata(program).items():
+    model.metadata_props.add(key=wire.MANIFEST_KEY, value=encode(program.manifest))
+    for key, value in grain.metadata(program).items():
         model.metadata_props.add(key=key, value=value)
     wire.write(Path(path), model, program.state | program.constants, seal=True)
+
+
+def _step_outputs(
+    method: MethodManifest, state: Mapping[str, Port]
+) -> StepResults[tuple[str, Port]]:
+    """The name and type that each result of a step has in the model."""
+    return StepResults(
+        outputs=[(port.name, port) for port in method.outputs],
+        gradients={fqn: (f"{fqn}_grad", state[fqn]) for fqn in method.parameters},
+        updates={fqn: (f"{fqn}_new", state[fqn]) for fqn in method.buffers},
+    )
 
 
 def rewrite(program: LoadedProgram, path: Path) -> None:
@@ -70,13 +78,13 @@ def read(source: Path | bytes) -> LoadedProgram:
     metadata = wire.check(blob)
     if wire.MANIFEST_KEY not in metadata or wire.FOLDER_KEY in metadata:
         raise _not_trainable(blob, part_of_folder=bool(metadata))
-    manifest = manifests.decode(metadata[wire.MANIFEST_KEY], blob.name)
+    manifest = decode(metadata[wire.MANIFEST_KEY], blob.name)
     model, tensors, blobs = wire.read(blob)
     state = copied(take_state(manifest.state, tensors, blob.name), blobs)
     constants = settled({n: a for n, a in tensors.items() if n not in state}, blobs)
     training, evaluation = _runnables(model, manifest, blob.name)
     mapped = blobs if any(map(is_view, constants.values())) else []
-    grains = onnx_grain.read(metadata)
+    grains = grain.read(metadata)
     return LoadedProgram(manifest, training, evaluation, state, constants, mapped, grains)
 
 
@@ -94,11 +102,11 @@ def take_state(ports: Iterable[Port], tensors: Mapping[str, Array], file: str) -
 
 
 def _runnables(
-    model: ModelProto, manifest: manifests.Manifest, file: str
+    model: ModelProto, manifest: Manifest, file: str
 ) -> tuple[dict[str, Runnable], dict[str, Runnable]]:
     methods = manifest.methods.values()
-    takes = len(manifest.state) + sum(len(m.inputs) for m in methods)
-    gives = sum(len(m.outputs + m.parameters + m.buffers + m.eval_outputs) for m in methods)
+    takes = len(manifest.state) + sum(len(method.inputs) for method in methods)
+    gives = sum(step_length(method) + len(method.eval_outputs) for method in methods)
     if (len(model.graph.input), len(model.graph.output)) != (takes, gives):
         raise tables_disagree(file)
     inputs = (info.name for info in model.graph.input)
@@ -106,13 +114,10 @@ def _runnables(
     training, evaluation = {}, {}
     for name, method in manifest.methods.items():
         given = {port.name: next(inputs) for port in method.inputs}
-        training[name] = Runnable(
-            model,
-            given,
-            {port.name: next(outputs) for port in method.outputs},
-            {fqn: next(outputs) for fqn in method.parameters},
-            {fqn: next(outputs) for fqn in method.buffers},
-        )
+        flat = list(itertools.islice(outputs, step_length(method)))
+        step = split_step(flat, method.parameters, method.buffers)
+        named = {port.name: x for port, x in zip(method.outputs, step.outputs, strict=True)}
+        training[name] = Runnable(model, given, named, step.gradients, step.updates)
         results = {port.name: next(outputs) for port in method.eval_outputs}
         evaluation[name] = Runnable(model, given, results)
     return training, evaluation

@@ -1,4 +1,4 @@
-"""Our graphs as ONNX Runtime's native training Module takes them, and back.
+"""Our graphs as ONNX Runtime's own training Module takes them, and back.
 
 The Module feeds every tensor of the checkpoint as an input, to the eval graph by position. It
 collects gradients through accumulator nodes, and hides each output whose name is a gradient's.
@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import OnnxProgram, Runnable
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto, NodeProto
 from trainmod.backends.onnxruntime.format.single_file import tables_disagree
 from trainmod.io.blob import MAP_ABOVE, SMALL
 from trainmod.module.manifest import Manifest, MethodManifest, Port
+from trainmod.module.signature import split_step
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 BUFFER_SUFFIX = "_grad.accumulation.buffer"
@@ -69,7 +70,7 @@ def wrap(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> list[M
 
     graph = training.graph
     state = {port.name: port for port in stored_ports(program.manifest)}
-    # The native Optimizer updates every trained weight, so those of other methods get zeros.
+    # The runtime's Optimizer updates every trained weight, so those of other methods get zeros.
     for fqn in trained_names(program.manifest):
         graph.input.append(edit.value_info(fqn + BUFFER_SUFFIX, state[fqn]))
     graph.input.append(edit.value_info(RESET, Port(RESET, (1,), "bool")))
@@ -79,10 +80,11 @@ def wrap(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> list[M
         graph.node.append(edit.node(ACCUMULATOR, inputs, flag, domain=edit.MICROSOFT))
         graph.output.append(edit.value_info(flag, Port(flag, (1,), "bool")))
 
-    results = [info.name for info in graphs.training.output][len(method.outputs) :]
-    for fqn, gradient in zip(method.parameters, results, strict=False):
+    flat = [info.name for info in graphs.training.output]
+    results = split_step(flat, method.parameters, method.buffers)
+    for fqn, gradient in results.gradients.items():
         accumulate(fqn, [fqn + BUFFER_SUFFIX, gradient, RESET])
-    updates = dict(zip(method.buffers, results[len(method.parameters) :], strict=True))
+    updates = results.updates
     edit.rename(graph, {tensor: _NEW + fqn for fqn, tensor in updates.items()})
     if updates:
         graph.initializer.append(edit.tensor(_TRUE, np.array(True)))
@@ -113,13 +115,13 @@ def _model(
     taken = (used | {*program.state, *program.constants}) - {port.name for port in method.inputs}
 
     def public(name: str) -> str:
-        reserved = name.endswith(("_grad", BUFFER_SUFFIX, FLAG_SUFFIX))
-        return edit.claim(name + "_" * reserved, taken)
+        is_reserved = name.endswith(("_grad", BUFFER_SUFFIX, FLAG_SUFFIX))
+        return edit.claim(f"{name}_" if is_reserved else name, taken)
 
     names = {port.name: public(port.name) for port in method.inputs}
     graph.input.extend(edit.value_info(names[port.name], port) for port in method.inputs)
     for info, port in zip(source.output, outputs, strict=False):
-        names[info.name] = public(port.name + "_out" * (port.name in names))
+        names[info.name] = public(f"{port.name}_out" if port.name in names else port.name)
         graph.output.append(edit.value_info(names[info.name], port))
     graph.input.extend(edit.value_info(p.name, p) for p in stored_ports(program.manifest))
     graph.input.extend(edit.value_info(n, edit.array_port(n, a)) for n, a in frozen.items())

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainmod.arrays import ALIGNMENT, Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import (
     DecodeError,
     GraphProto,

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from trainmod.backends.onnxruntime.format.graphs import MethodGraphs, OnnxProgram
+from pathlib import Path
+
+from trainmod.backends.onnxruntime.format import single_file, training_folder
+from trainmod.backends.onnxruntime.format.graphs import OnnxMethod, OnnxProgram
 from trainmod.backends.onnxruntime.lower.builder import Names
 from trainmod.backends.onnxruntime.lower.graph import lower_graph
 from trainmod.errors import ExportError
 from trainmod.ir.program import Program
+
+
+def write_file(program: Program, path: Path) -> None:
+    single_file.write(lower(program), path)
+
+
+def write_folder(program: Program, path: Path) -> None:
+    training_folder.write(lower(program), path)
 
 
 def lower(program: Program) -> OnnxProgram:
@@ -25,5 +36,5 @@ def lower(program: Program) -> OnnxProgram:
             lower_graph(name, method, graph, own, program.state, names)
             for graph in (method.training, method.evaluation)
         )
-        methods[name] = MethodGraphs(training, evaluation)
+        methods[name] = OnnxMethod(training, evaluation)
     return OnnxProgram(program.manifest, methods, program.state, names.constants)

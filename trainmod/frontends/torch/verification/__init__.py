@@ -6,17 +6,16 @@ Nothing here comes from the code that made the artifact, so that it cannot repea
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
-from trainmod.backends import load
 from trainmod.errors import ExportError
 from trainmod.frontends.torch.verification.batches import Batch, batches
 from trainmod.frontends.torch.verification.sequences import Case, Sequences
 from trainmod.frontends.torch.verification.subject import Subject
 from trainmod.frontends.torch.verification.tolerance import Miss
 from trainmod.module.manifest import Manifest
+from trainmod.module.training_module import TrainingModule
 
 __all__ = ["Subject", "verify"]
 
@@ -26,14 +25,14 @@ _TRIES = (1, 2, 4)
 _EARLIER_STEPS = 2
 
 
-def verify(path: Path, backend: str, manifest: Manifest, subjects: Mapping[str, Subject]) -> None:
+def verify(module: TrainingModule, manifest: Manifest, subjects: Mapping[str, Subject]) -> None:
     """Raise `ExportError` unless each method of the artifact matches its subject."""
-    with load(path, backend=backend, seed=0) as module, np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         for name, subject in subjects.items():
             example, *others = batches(subject.examples(), manifest.methods[name])
             sequences = Sequences(module, manifest, name, subject, example)
             if failure := _first_failure(sequences, example, others):
-                raise ExportError(_message(name, backend, example, *failure))
+                raise ExportError(_message(name, module.backend, example, *failure))
             sequences.reset()
 
 

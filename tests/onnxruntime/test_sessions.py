@@ -9,11 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trainmod
+from tests.onnxruntime import programs
 from tests.support import ROOT
-from tests.unit import onnx_programs as programs
-from trainmod.backends.onnxruntime import runtime as ort_runtime
-from trainmod.backends.onnxruntime import session as ort_session
-from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.backends.onnxruntime import runtime, session
+from trainmod.backends.onnxruntime.format import single_file
 
 FORKING = """
 import gc, os, signal, sys
@@ -46,7 +45,7 @@ def write(tmp_path):
     programs.required("onnxruntime")
 
     def write(program):
-        onnx_file.write(program, tmp_path / "model.onnx")
+        single_file.write(program, tmp_path / "model.onnx")
         return tmp_path / "model.onnx"
 
     return write
@@ -95,16 +94,16 @@ class PublicOnly:
 def test_training_needs_no_private_attribute_of_a_session(write, monkeypatch, declared, sizes):
     program = programs.build(batch_size=declared)
     module = trainmod.load(write(program))
-    ort = ort_runtime.runtime()
-    session = ort.InferenceSession
-    monkeypatch.setattr(ort, "InferenceSession", lambda *a, **k: PublicOnly(session(*a, **k)))
+    ort = runtime.package()
+    opened = ort.InferenceSession
+    monkeypatch.setattr(ort, "InferenceSession", lambda *a, **k: PublicOnly(opened(*a, **k)))
     assert_trains(module, program, sizes)
 
 
 def test_another_tools_folder_trains_or_asks_for_the_training_build(shared):
     programs.required("onnxruntime-training")
     folder = shared / "data" / "seizureguard"
-    if hasattr(ort_runtime.runtime().capi._pybind_state, "Module"):
+    if hasattr(runtime.package().capi._pybind_state, "Module"):
         assert trainmod.load(folder).named_parameters()
     else:
         with pytest.raises(trainmod.BackendUnavailableError, match=r"another tool.*training build"):
@@ -112,7 +111,7 @@ def test_another_tools_folder_trains_or_asks_for_the_training_build(shared):
 
 
 def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
-    settings_for = ort_session._session_options
+    settings_for = session._session_options
 
     def profiled(*arguments):
         settings = settings_for(*arguments)
@@ -120,7 +119,7 @@ def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
         settings.profile_file_prefix = str(tmp_path / "profile")
         return settings
 
-    monkeypatch.setattr(ort_session, "_session_options", profiled)
+    monkeypatch.setattr(session, "_session_options", profiled)
     program = programs.build()
     module = trainmod.load(write(program))
     assert_trains(module, program, [5, 5, 2])
@@ -131,7 +130,7 @@ def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
 
 
 def test_frozen_weights_stay_on_the_device(write, device, monkeypatch):
-    monkeypatch.setattr(ort_session, "_PACK_UP_TO", 0)
+    monkeypatch.setattr(session, "_PACK_UP_TO", 0)
     program = programs.build(rows=20_000)
     program.constants["table"] = program.constants["table"].astype(np.float32)
     module = trainmod.load(write(program))

@@ -12,18 +12,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trainmod
+from tests.onnxruntime import programs
 from tests.support import ROOT, SUFFIXES, sealed
-from tests.unit import onnx_programs as programs
 from trainmod import ArtifactError, InputError
-from trainmod.backends.onnxruntime import session as ort_session
-from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
-from trainmod.backends.onnxruntime.format import folder as ort_folder
-from trainmod.backends.onnxruntime.format import single_file as onnx_file
-from trainmod.backends.onnxruntime.format import wire as onnx_wire
-from trainmod.backends.onnxruntime.runtime import runtime
+from trainmod.backends.onnxruntime import runtime, session
+from trainmod.backends.onnxruntime.foreign.artifacts import foreign_program
+from trainmod.backends.onnxruntime.format import ort_checkpoint, single_file, training_folder, wire
 from trainmod.io import atomic, blob, checksum
 
-WRITERS = {"onnxruntime": onnx_file.write, "onnxruntime-training": ort_folder.write}
+WRITERS = {"onnxruntime": single_file.write, "onnxruntime-training": training_folder.write}
 BATCH = programs.batch()
 BIG = 20_000  # rows that make the table too large to copy
 
@@ -64,12 +61,12 @@ def assert_steps_rightly(module, program, method="forward", batch=BATCH):
 @pytest.fixture
 def mapped(monkeypatch):
     monkeypatch.setattr(blob, "MAP_ABOVE", 0)
-    monkeypatch.setattr(ort_session, "_PACK_UP_TO", 0)
+    monkeypatch.setattr(session, "_PACK_UP_TO", 0)
 
 
 @pytest.fixture
 def small_limits(mapped, monkeypatch):
-    monkeypatch.setattr(onnx_wire, "INLINE_LIMIT", 50_000)
+    monkeypatch.setattr(wire, "INLINE_LIMIT", 50_000)
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 50_000)
 
 
@@ -130,7 +127,7 @@ def test_an_output_may_have_any_name(write, tmp_path, name, exported):
     assert_steps_rightly(module, program)
     path = module.export_inference(tmp_path / "inference.onnx")
     onnx.checker.check_model(path, full_check=True)
-    (y,) = runtime().InferenceSession(path).run([exported], {"ids": BATCH[0]})
+    (y,) = runtime.package().InferenceSession(path).run([exported], {"ids": BATCH[0]})
     assert_allclose(y, module.predict("forward", BATCH[:1])[name], atol=1e-6)
 
 
@@ -144,7 +141,9 @@ def test_large_weights_go_to_external_data(write, small_limits, tmp_path):
     module.save(path)
     assert_steps_rightly(module, program)
     assert_array_equal(trainmod.load(path).named_parameters()["fc.bias"], 7)
-    inference = runtime().InferenceSession(module.export_inference(tmp_path / "inference.onnx"))
+    inference = runtime.package().InferenceSession(
+        module.export_inference(tmp_path / "inference.onnx")
+    )
     expected = module.predict("forward", BATCH[:1])
     assert_allclose(inference.run(None, {"ids": BATCH[0]}), expected, atol=1e-5)
     del module
@@ -193,7 +192,7 @@ def test_a_small_model_does_not_depend_on_its_file(write):
 
 def test_a_newer_version_says_to_upgrade(write, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_wire, "VERSION", 2)
+        patch.setattr(wire, "VERSION", 2)
         path = write(programs.build())
     with pytest.raises(ArtifactError, match=r"version 2, newer.*Upgrade"):
         trainmod.load(path)
@@ -201,11 +200,11 @@ def test_a_newer_version_says_to_upgrade(write, monkeypatch):
 
 def test_tables_that_disagree_with_the_graph_are_refused(write, monkeypatch):
     program = programs.build()
-    encode = onnx_file.manifests.encode
+    encode = single_file.manifests.encode
     methods = program.manifest.methods
     fewer = {"forward": dataclasses.replace(methods["forward"], parameters=("fc.bias",))}
     wrong = dataclasses.replace(program.manifest, methods=methods | fewer)
-    monkeypatch.setattr(onnx_file.manifests, "encode", lambda _: encode(wrong))
+    monkeypatch.setattr(single_file.manifests, "encode", lambda _: encode(wrong))
     with pytest.raises(ArtifactError, match=r"tables.*disagree"):
         trainmod.load(write(program))
 
@@ -243,36 +242,36 @@ def test_the_readers_refuse_or_survive_damage_behind_a_good_checksum(write, tmp_
 
 def test_the_file_is_plain_onnx_that_any_session_runs(tmp_path):
     program = programs.build(rows=BIG)
-    onnx_file.write(program, tmp_path / "model.onnx")
+    single_file.write(program, tmp_path / "model.onnx")
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     feeds = dict(zip(("ids", "target"), BATCH, strict=True))
     feeds |= {f"bias_only/{name}": array for name, array in feeds.items()}
     feeds["fc.bias"] = np.ones(programs.OUT, np.float32)
-    session = runtime().InferenceSession(tmp_path / "model.onnx")
+    stock = runtime.package().InferenceSession(tmp_path / "model.onnx")
     _, _, gradients = programs.expected(program, program.state | feeds, *BATCH)
-    assert_allclose(session.run(["fc.weight_grad"], feeds)[0], gradients["fc.weight"], atol=1e-5)
+    assert_allclose(stock.run(["fc.weight_grad"], feeds)[0], gradients["fc.weight"], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "eval_model.onnx"])
 @pytest.mark.parametrize("other", [{"rows": 11}, {"seed": 1}], ids=str)
 def test_a_folder_with_a_file_of_another_model_is_refused(tmp_path, name, other):
-    ort_folder.write(programs.build(), tmp_path / "one")
-    ort_folder.write(programs.build(**other), tmp_path / "other")
+    training_folder.write(programs.build(), tmp_path / "one")
+    training_folder.write(programs.build(**other), tmp_path / "other")
     shutil.copy(tmp_path / "other" / name, tmp_path / "one")
     with pytest.raises(ArtifactError, match="another model"):
-        ort_folder.read(tmp_path / "one")
+        training_folder.read(tmp_path / "one", read_foreign=foreign_program)
 
 
 def test_one_file_of_a_folder_says_to_pass_the_folder(tmp_path):
-    ort_folder.write(programs.build(), tmp_path / "model")
+    training_folder.write(programs.build(), tmp_path / "model")
     with pytest.raises(ArtifactError, match="Pass their folder"):
-        onnx_file.read(tmp_path / "model" / "training_model.onnx")
+        single_file.read(tmp_path / "model" / "training_model.onnx")
 
 
 def test_a_folder_needs_every_method_unless_it_came_from_separate_files(tmp_path):
     programs.required("onnxruntime-training")
     folder = tmp_path / "model"
-    ort_folder.write(programs.build(), folder)
+    training_folder.write(programs.build(), folder)
     (folder / "training_model.method-1.onnx").unlink()
     with pytest.raises(ArtifactError, match="method-1"):
         trainmod.load(folder)
@@ -284,5 +283,5 @@ def test_a_folder_needs_every_method_unless_it_came_from_separate_files(tmp_path
 @pytest.mark.parametrize(("rows", "threads"), [(5, 1), (500_000, 2), ("n", 2)])
 def test_only_a_graph_of_small_operators_gives_up_its_threads(write, rows, threads):
     module = trainmod.load(write(programs.build(batch_size=rows)), threads=2)
-    session, _ = module._prepare_step("forward")
-    assert session.session.get_session_options().intra_op_num_threads == threads
+    bound, _ = module._prepare_step("forward")
+    assert bound.session.get_session_options().intra_op_num_threads == threads

@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
 
 import trainmod
-from tests.unit import onnx_programs as programs
+from tests.onnxruntime import programs
 from trainmod import ArtifactError, InputError, OrtArtifacts
-from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
-from trainmod.backends.onnxruntime.format import folder as ort_folder
-from trainmod.backends.onnxruntime.runtime import runtime
+from trainmod.backends.onnxruntime import runtime
+from trainmod.backends.onnxruntime.foreign.artifacts import foreign_program
+from trainmod.backends.onnxruntime.format import ort_checkpoint, training_folder
 from trainmod.io.blob import Blob
 
 VOCABULARY, WIDTH, CLASSES = 7, 4, 3
@@ -27,7 +27,7 @@ def api():
     return programs.training_api()
 
 
-class Native:
+class Upstream:
     def __init__(self, api, folder, infix="", evaluates=True):
         self.state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
         training, evaluation = (folder / f"{r}_model{infix}.onnx" for r in ("training", "eval"))
@@ -48,28 +48,28 @@ def step(module, optimizer, batch, method="forward"):
     return loss
 
 
-def assert_same_state(module, native):
+def assert_same_state(module, upstream):
     for fqn, array in (module.named_parameters() | module.named_buffers()).items():
-        assert_allclose(array, native.state.parameters[fqn].data, atol=2e-6, err_msg=fqn)
+        assert_allclose(array, upstream.state.parameters[fqn].data, atol=2e-6, err_msg=fqn)
 
 
 @pytest.fixture
 def ours(api, tmp_path):
-    ort_folder.write(programs.build(output="y_grad"), tmp_path / "ours")
+    training_folder.write(programs.build(output="y_grad"), tmp_path / "ours")
     return tmp_path / "ours"
 
 
 def test_upstream_trains_evaluates_and_exports_our_folder(api, ours, tmp_path):
-    native, module = Native(api, ours), trainmod.load(ours)
+    upstream, module = Upstream(api, ours), trainmod.load(ours)
     optimizer = trainmod.optim.from_artifact(module)
     for seed in range(5):
         batch = programs.batch(size=seed + 1, seed=seed)
-        assert_allclose(native.step(batch), step(module, optimizer, batch), rtol=1e-5)
-    assert_same_state(module, native)
+        assert_allclose(upstream.step(batch), step(module, optimizer, batch), rtol=1e-5)
+    assert_same_state(module, upstream)
     loss, y = module.evaluate("forward", batch)
-    assert_allclose(native.module.eval()(*batch)[0], loss, rtol=1e-5)
-    native.module.export_model_for_inferencing(tmp_path / "inference.onnx", ["y_grad_"])
-    session = runtime().InferenceSession(tmp_path / "inference.onnx")
+    assert_allclose(upstream.module.eval()(*batch)[0], loss, rtol=1e-5)
+    upstream.module.export_model_for_inferencing(tmp_path / "inference.onnx", ["y_grad_"])
+    session = runtime.package().InferenceSession(tmp_path / "inference.onnx")
     assert_allclose(session.run(None, {"ids": batch[0]})[0], y, atol=1e-5)
 
 
@@ -77,21 +77,21 @@ def test_upstream_trains_evaluates_and_exports_our_folder(api, ours, tmp_path):
 def test_upstream_copies_every_parameter_to_a_buffer_and_back(api, tmp_path, dtype):
     program, batch = programs.build(), programs.batch()
     program.constants["table"] = program.constants["table"].astype(dtype)
-    ort_folder.write(program, tmp_path / "exported")
+    training_folder.write(program, tmp_path / "exported")
     folder = trainmod.load(tmp_path / "exported").save(tmp_path / "saved")
-    native = Native(api, folder)
-    flat = native.module.get_contiguous_parameters(trainable_only=False)
+    upstream = Upstream(api, folder)
+    flat = upstream.module.get_contiguous_parameters(trainable_only=False)
     state = np.concatenate([array.ravel() for array in program.state.values()])
     assert_array_equal(np.sort(flat.numpy()), np.sort(state))
-    native.module.copy_buffer_to_parameters(flat, trainable_only=False)
+    upstream.module.copy_buffer_to_parameters(flat, trainable_only=False)
     loss = programs.expected(program, program.state, *batch)[0]
-    assert_allclose(native.step(batch), loss, rtol=1e-3)
+    assert_allclose(upstream.step(batch), loss, rtol=1e-3)
     assert_allclose(trainmod.load(folder).execute_forward_backward("forward", batch)[0], loss, 1e-3)
 
 
 def test_upstream_trains_a_second_method(api, ours):
-    native = Native(api, ours, ".method-1")
-    losses = [native.step(programs.batch()) for _ in range(2)]
+    upstream = Upstream(api, ours, ".method-1")
+    losses = [upstream.step(programs.batch()) for _ in range(2)]
     first = trainmod.load(ours).execute_forward_backward("bias_only", programs.batch())[0]
     assert_allclose(losses[0], first, rtol=1e-6)
     assert losses[1] < losses[0]
@@ -105,16 +105,16 @@ def test_a_run_passes_to_upstream_and_back_with_its_optimizer(api, ours, kind):
     for _ in range(3):
         step(module, optimizer, batch)
     module.save(ours, optimizer=optimizer)
-    native = Native(api, ours)
-    native.optimizer.set_learning_rate(0.05)  # upstream never takes it from a checkpoint
+    upstream = Upstream(api, ours)
+    upstream.optimizer.set_learning_rate(0.05)  # upstream never takes it from a checkpoint
     for _ in range(3):
-        assert_allclose(native.step(batch), step(module, optimizer, batch), rtol=1e-5)
-    native.state.properties["epoch"] = 3
-    api.CheckpointState.save_checkpoint(native.state, ours / "checkpoint", True)
+        assert_allclose(upstream.step(batch), step(module, optimizer, batch), rtol=1e-5)
+    upstream.state.properties["epoch"] = 3
+    api.CheckpointState.save_checkpoint(upstream.state, ours / "checkpoint", True)
     resumed = trainmod.load(ours)
     step(resumed, trainmod.optim.from_artifact(resumed, lr=0.05), batch)
-    native.step(batch)
-    assert_same_state(resumed, native)
+    upstream.step(batch)
+    assert_same_state(resumed, upstream)
     resumed.save(ours)
     assert api.CheckpointState.load_checkpoint(ours / "checkpoint").properties["epoch"] == 3
 
@@ -123,10 +123,10 @@ def test_upstream_reads_a_checkpoint_with_external_data(api, tmp_path, monkeypat
     monkeypatch.setattr(ort_checkpoint, "INLINE_LIMIT", 0)
     program, batch = programs.build(rows=1000), programs.batch(rows=1000)
     program.constants["table"] = program.constants["table"].astype(np.float32)
-    ort_folder.write(program, tmp_path / "ours")
+    training_folder.write(program, tmp_path / "ours")
     assert (tmp_path / "ours" / "checkpoint.data").exists()
     loss = programs.expected(program, program.state, *batch)[0]
-    assert_allclose(Native(api, tmp_path / "ours").step(batch), loss, rtol=1e-5)
+    assert_allclose(Upstream(api, tmp_path / "ours").step(batch), loss, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -184,13 +184,13 @@ def foreign_batch(size=6):
 
 def test_foreign_artifacts_train_as_they_do_upstream(api, foreign, tmp_path):
     module = trainmod.load(foreign)
-    native = Native(api, module.save(tmp_path / "saved"), evaluates=False)
+    upstream = Upstream(api, module.save(tmp_path / "saved"), evaluates=False)
     optimizer = trainmod.optim.from_artifact(module)
     assert list(module.named_buffers()) == ["mean", "var"]
     for size in (6, 3, 9):
         batch = foreign_batch(size)
-        assert_allclose(step(module, optimizer, batch), native.step(batch), rtol=1e-5)
-    assert_same_state(module, native)
+        assert_allclose(step(module, optimizer, batch), upstream.step(batch), rtol=1e-5)
+    assert_same_state(module, upstream)
 
 
 @pytest.mark.parametrize("wrong", [-1, VOCABULARY, 2**30, -(2**30)])
@@ -284,7 +284,10 @@ def test_damage_to_a_foreign_file_never_escapes_our_readers(foreign, name):
     def check(random, new):
         data, start = files[name], random.randrange(len(files[name]))
         try:
-            ort_folder.read(files | {name: data[:start] + new + data[start + len(new) :]})
+            training_folder.read(
+                files | {name: data[:start] + new + data[start + len(new) :]},
+                read_foreign=foreign_program,
+            )
         except ArtifactError as error:
             assert "the " in str(error)
 
@@ -335,19 +338,19 @@ def test_a_foreign_graph_that_is_newer_than_the_runtime_says_so(foreign, tmp_pat
 
 def test_seizureguard_trains_and_gives_its_logits(api, shared, tmp_path):
     folder = shared / "data" / "seizureguard"
-    module, native = trainmod.load(folder), Native(api, folder)
+    module, upstream = trainmod.load(folder), Upstream(api, folder)
     optimizer = trainmod.optim.from_artifact(module)
     x = np.random.default_rng(0).normal(size=(3, 18, 1024)).astype(np.float32)
     for _ in range(2):
         batch = (x, np.array([0, 1, 1]))
-        assert_allclose(step(module, optimizer, batch), native.step(batch), rtol=1e-4)
+        assert_allclose(step(module, optimizer, batch), upstream.step(batch), rtol=1e-4)
     with pytest.raises(InputError, match="one is 1000000000000"):
         module.execute_forward_backward("forward", (x, [0, 1, 10**12]))
     with pytest.raises(InputError, match="'output'"):
         module.predict("forward", (x,), outputs=["logits"])
     path = module.export_inference(tmp_path / "deployed.onnx", ["output"])
     onnx.checker.check_model(path)
-    logits = runtime().InferenceSession(path).run(None, {"input": x[:2]})
+    logits = runtime.package().InferenceSession(path).run(None, {"input": x[:2]})
     assert_allclose(logits, module.predict("forward", (x[:2],), outputs=["output"]), rtol=1e-4)
 
 

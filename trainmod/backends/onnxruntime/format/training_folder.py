@@ -5,29 +5,30 @@ from __future__ import annotations
 import dataclasses
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from trainmod.arrays import Array, aligned_copy
-from trainmod.backends.onnxruntime.foreign import artifacts as ort_foreign
-from trainmod.backends.onnxruntime.format import checkpoint as ort_checkpoint
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format import grain as onnx_grain
-from trainmod.backends.onnxruntime.format import optimizer as ort_optimizer
-from trainmod.backends.onnxruntime.format import training_api as ort_native
-from trainmod.backends.onnxruntime.format import wire as wire
-from trainmod.backends.onnxruntime.format.checkpoint import Checkpoint, OptimizerState
+from trainmod.backends.onnxruntime.format import (
+    edit,
+    grain,
+    optimizer_model,
+    ort_checkpoint,
+    training_api,
+    wire,
+)
 from trainmod.backends.onnxruntime.format.graphs import IR_VERSION, LoadedProgram, OnnxProgram
+from trainmod.backends.onnxruntime.format.ort_checkpoint import OptimizerState, OrtCheckpoint
 from trainmod.backends.onnxruntime.format.proto import ModelProto
 from trainmod.backends.onnxruntime.format.single_file import take_state
 from trainmod.errors import ArtifactError
 from trainmod.io import atomic
 from trainmod.io.blob import Blob, copied, is_view, settled
-from trainmod.module import manifest as manifests
-from trainmod.module.manifest import Manifest
+from trainmod.module.manifest import Manifest, decode, encode
 from trainmod.module.optimizer_record import OptimizerRecord
 
 CHECKPOINT = "checkpoint"
@@ -39,6 +40,12 @@ OPTIMIZER = "optimizer_model.onnx"
 _FROZEN_HASH = "trainmod.frozen_hash"
 _EXACT = "trainmod.exact/"
 _FIRST_METHOD_ONLY = "trainmod.first_method_only"
+
+# Takes the training model and any eval model, each with its file's name, and the checkpoint.
+ForeignReader: TypeAlias = Callable[
+    [tuple[ModelProto, str], tuple[ModelProto, str] | None, OrtCheckpoint, list[Blob]],
+    LoadedProgram,
+]
 
 
 @dataclass(frozen=True)
@@ -59,19 +66,19 @@ def _file(name: str, method_number: int) -> str:
 
 def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
     """Make the folder `path`, which `atomic.staged` should have given."""
-    frozen = ort_native.checkpointed(program.constants)
-    text = manifests.encode(program.manifest)
-    models = {OPTIMIZER: ort_optimizer.build(OptimizerRecord("adamw"))}
+    frozen = training_api.checkpointed(program.constants)
+    text = encode(program.manifest)
+    models = {OPTIMIZER: optimizer_model.build(OptimizerRecord("adamw"))}
     for number, method in enumerate(program.manifest.methods):
-        wrapped = ort_native.wrap(program, method, frozen)
+        wrapped = training_api.wrap(program, method, frozen)
         for name, model in zip((TRAINING, EVAL), wrapped, strict=True):
             models[_file(name, number)] = model
             model.metadata_props.add(key=wire.FOLDER_KEY, value=_tie(text, _file(name, number)))
     models[TRAINING].metadata_props.add(key=wire.MANIFEST_KEY, value=text)
-    for key, value in onnx_grain.metadata(program).items():
+    for key, value in grain.metadata(program).items():
         models[TRAINING].metadata_props.add(key=key, value=value)
     properties = {_FROZEN_HASH: program.manifest.frozen_hash}
-    trained = ort_native.trained_names(program.manifest)
+    trained = training_api.trained_names(program.manifest)
     _write(Path(path), models, _checkpoint(trained, program.state, frozen, properties))
 
 
@@ -89,8 +96,8 @@ def rewrite(folder: Folder, path: Path, optimizer: OptimizerRecord | None) -> No
         state = {fqn: state[fqn] for fqn in folder.trained}
     checkpoint = _checkpoint(folder.trained, state, frozen, folder.properties)
     if optimizer is not None:
-        models[OPTIMIZER] = ort_optimizer.build(optimizer)
-        stored = ort_optimizer.state(optimizer, checkpoint.trained)
+        models[OPTIMIZER] = optimizer_model.build(optimizer)
+        stored = optimizer_model.state(optimizer, checkpoint.trained)
         checkpoint = dataclasses.replace(checkpoint, optimizer=stored)
     _check_remaining(atomic.destination_of(path), models, folder.properties)
     _write(path, models, checkpoint)
@@ -120,7 +127,7 @@ def _checkpoint(
     state: Mapping[str, Array],
     frozen: Mapping[str, Array],
     properties: Mapping[str, int | float | str],
-) -> Checkpoint:
+) -> OrtCheckpoint:
     trained = {fqn: state[fqn] for fqn in trained_names}
     buffers = {}
     kept = {name: value for name, value in properties.items() if not name.startswith(_EXACT)}
@@ -129,10 +136,10 @@ def _checkpoint(
             buffers[fqn] = state[fqn].astype(np.float32)
             if buffers[fqn].astype(state[fqn].dtype).tobytes() != state[fqn].tobytes():
                 kept[_EXACT + fqn] = state[fqn].tobytes().hex()
-    return Checkpoint(trained, buffers | dict(frozen), None, kept)
+    return OrtCheckpoint(trained, buffers | dict(frozen), None, kept)
 
 
-def _write(path: Path, models: Mapping[str, ModelProto], checkpoint: Checkpoint) -> None:
+def _write(path: Path, models: Mapping[str, ModelProto], checkpoint: OrtCheckpoint) -> None:
     path.mkdir()
     ort_checkpoint.write(checkpoint, path / CHECKPOINT)
     for name, model in models.items():
@@ -141,8 +148,11 @@ def _write(path: Path, models: Mapping[str, ModelProto], checkpoint: Checkpoint)
         wire.write(path / name, model, {}, seal=True)
 
 
-def read(source: Path | Mapping[str, Path | bytes]) -> Folder:
-    """Read a folder, or its files given by their usual names."""
+def read(source: Path | Mapping[str, Path | bytes], *, read_foreign: ForeignReader) -> Folder:
+    """Read a folder, or its files given by their usual names.
+
+    `read_foreign` makes the program if another tool wrote them.
+    """
     models: dict[str, bytes] = {}
 
     def open_file(name: str) -> Blob:
@@ -167,7 +177,7 @@ def read(source: Path | Mapping[str, Path | bytes]) -> Folder:
 
     if wire.MANIFEST_KEY in training.metadata and wire.FOLDER_KEY in training.metadata:
         text = training.metadata[wire.MANIFEST_KEY]
-        manifest = manifests.decode(text, training.file)
+        manifest = decode(text, training.file)
         if not isinstance(source, Path) and len(manifest.methods) > 1:
             checkpoint.properties[_FIRST_METHOD_ONLY] = 1  # which a save then passes on
         for number in range(1, len(manifest.methods)):
@@ -177,7 +187,7 @@ def read(source: Path | Mapping[str, Path | bytes]) -> Folder:
         program = _own_program(manifest, text, graphs, checkpoint, blobs)
     else:
         evaluation = graphs.get(EVAL)
-        program = ort_foreign.program(
+        program = read_foreign(
             (training.model, training.file),
             (evaluation.model, evaluation.file) if evaluation else None,
             checkpoint,
@@ -203,7 +213,7 @@ def _own_program(
     manifest: Manifest,
     text: str,
     graphs: Mapping[str, _Model],
-    checkpoint: Checkpoint,
+    checkpoint: OrtCheckpoint,
     blobs: list[Blob],
 ) -> LoadedProgram:
     for name, given in graphs.items():
@@ -219,7 +229,7 @@ def _own_program(
             "files of one export together."
         )
     tensors = checkpoint.trained | checkpoint.frozen
-    state = copied(take_state(ort_native.stored_ports(manifest), tensors, file), blobs)
+    state = copied(take_state(training_api.stored_ports(manifest), tensors, file), blobs)
     for port in manifest.state:
         if port.dtype != "float32":
             exact = checkpoint.properties.get(_EXACT + port.name)
@@ -228,23 +238,23 @@ def _own_program(
     frozen = [
         edit.port_of(info, graphs[TRAINING].file, least=0)
         for info in graphs[TRAINING].model.graph.input[len(first.inputs) + len(state) :]
-        if info.name != ort_native.RESET and not info.name.endswith(ort_native.BUFFER_SUFFIX)
+        if info.name != training_api.RESET and not info.name.endswith(training_api.BUFFER_SUFFIX)
     ]
     constants = settled(take_state(frozen, tensors, file), blobs)
 
     methods, training, evaluation = {}, {}, {}
     for number, (name, method) in enumerate(manifest.methods.items()):
         if graph := graphs.get(_file(TRAINING, number)):
-            training[name] = ort_native.unwrap(graph.model, method, graph.file, training=True)
+            training[name] = training_api.unwrap(graph.model, method, graph.file, training=True)
             methods[name] = dataclasses.replace(
                 method, eval_outputs=(), inference_outputs=(), needs={}
             )
         if graph := graphs.get(_file(EVAL, number)):
-            evaluation[name] = ort_native.unwrap(graph.model, method, graph.file, training=False)
+            evaluation[name] = training_api.unwrap(graph.model, method, graph.file, training=False)
             methods[name] = method
     mapped = blobs if any(map(is_view, constants.values())) else []
     manifest = dataclasses.replace(manifest, methods=methods)
-    grains = onnx_grain.read(graphs[TRAINING].metadata)
+    grains = grain.read(graphs[TRAINING].metadata)
     return LoadedProgram(manifest, training, evaluation, state, constants, mapped, grains)
 
 

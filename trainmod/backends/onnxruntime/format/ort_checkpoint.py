@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmod.arrays import ALIGNMENT, Array
-from trainmod.backends.onnxruntime.format import edit as edit
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.wire import raw
 from trainmod.errors import ArtifactError
 from trainmod.io import checksum
@@ -50,14 +50,14 @@ class OptimizerState:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class OrtCheckpoint:
     trained: dict[str, Array]
     frozen: dict[str, Array]
     optimizer: OptimizerState | None = None
     properties: dict[str, int | float | str] = field(default_factory=dict)
 
 
-def write(checkpoint: Checkpoint, path: Path) -> None:
+def write(checkpoint: OrtCheckpoint, path: Path) -> None:
     state = checkpoint.optimizer
     tables = [checkpoint.trained, checkpoint.frozen, *(state.moments.values() if state else ())]
     external = sum(a.nbytes + 256 for table in tables for a in table.values()) > INLINE_LIMIT
@@ -94,7 +94,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         checksum.write_sealed(path.with_name(path.name + ".data"), outside)
 
 
-def read(blob: Blob) -> tuple[Checkpoint, list[Blob]]:
+def read(blob: Blob) -> tuple[OrtCheckpoint, list[Blob]]:
     """The checkpoint, whose arrays are views, and the files that they are views of."""
     ours = blob.data[8:16] == _MARK or blob.is_sealed
     if ours:
@@ -147,7 +147,7 @@ def read(blob: Blob) -> tuple[Checkpoint, list[Blob]]:
         for key, kind in _PROPERTY_TYPES.items()
         for entry in (root["properties"] or {}).get(key) or ()
     }
-    return Checkpoint(trained, frozen, optimizer, properties), blobs
+    return OrtCheckpoint(trained, frozen, optimizer, properties), blobs
 
 
 def _tensor(table: Table, blobs: list[Blob]) -> tuple[str, Array]:

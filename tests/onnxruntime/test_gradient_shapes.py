@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from onnx import helper, numpy_helper
 
 import trainmod
-from tests.unit import onnx_programs as programs
+from tests.onnxruntime import programs
 
 torch = pytest.importorskip("torch")
 

@@ -1,4 +1,7 @@
-"""Where the two ONNX Runtime backends differ: what they load and save."""
+"""The `onnxruntime-training` backend: a folder of ONNX Runtime's training artifacts.
+
+Ours run on any build of ONNX Runtime. Those of other tools need its training build.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmod.arrays import Array
-from trainmod.backends import Options, OrtArtifacts, as_file
-from trainmod.backends.onnxruntime import runtime as ort_runtime
-from trainmod.backends.onnxruntime.foreign import artifacts as ort_foreign
-from trainmod.backends.onnxruntime.format import folder as ort_folder
-from trainmod.backends.onnxruntime.format import optimizer as ort_optimizer
-from trainmod.backends.onnxruntime.format import single_file as onnx_file
+from trainmod.backends.onnxruntime import runtime
+from trainmod.backends.onnxruntime.foreign import artifacts
+from trainmod.backends.onnxruntime.format import optimizer_model, training_folder
 from trainmod.backends.onnxruntime.format.proto import ModelProto
 from trainmod.backends.onnxruntime.module import OrtModule
+from trainmod.backends.options import LoadOptions, OrtArtifacts, as_file
 from trainmod.backends.trial import Trial
 from trainmod.errors import BackendUnavailableError, InputError
 from trainmod.io import atomic
@@ -22,31 +23,17 @@ from trainmod.io.blob import MAP_ABOVE
 from trainmod.module.optimizer_record import OptimizerRecord
 
 
-class OnnxFileModule(OrtModule):
-    _backend = "onnxruntime"
-
-    def __init__(self, source: Path | bytes, options: Options) -> None:
-        super().__init__(onnx_file.read(source), options)
-
-    def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
-        self._check_files()
-        with atomic.staged(path) as staged:
-            onnx_file.rewrite(self._program, staged)
-
-
 class OrtFolderModule(OrtModule):
-    _backend = "onnxruntime-training"
-    _saves_optimizer = True
-
-    def __init__(self, source: Path | OrtArtifacts, options: Options) -> None:
-        self._folder = ort_folder.read(source if isinstance(source, Path) else _files(source))
+    def __init__(self, source: Path | OrtArtifacts, options: LoadOptions) -> None:
+        files = source if isinstance(source, Path) else _by_usual_name(source)
+        self._folder = training_folder.read(files, read_foreign=artifacts.foreign_program)
         super().__init__(self._folder.program, options)
         self._trial: Trial | None = None
         if self._program.foreign:
             self._load_foreign(source, options)
 
-    def _load_foreign(self, source: Path | OrtArtifacts, options: Options) -> None:
-        if (problem := ort_runtime.problem(training=True)) is not None:
+    def _load_foreign(self, source: Path | OrtArtifacts, options: LoadOptions) -> None:
+        if (problem := runtime.problem(training=True)) is not None:
             raise BackendUnavailableError(
                 "another tool wrote these training artifacts, so they need the gradient operators "
                 f"of ONNX Runtime's training build, but {problem} Or export the model with "
@@ -54,23 +41,23 @@ class OrtFolderModule(OrtModule):
             )
         program = self._program
         if options.seed is not None:
-            ort_foreign.seed_dropout(program.training[ort_foreign.METHOD].model, options.seed)
+            artifacts.seed_dropout(program.training[artifacts.METHOD].model, options.seed)
         # With no checksum to go by, only the runtime can tell whether the graph is sound.
         size = sum(array.nbytes for array in (program.state | program.constants).values())
         self._trial = Trial(
             str(source) if isinstance(source, Path) else "the given set of training artifacts",
             OrtFolderModule,
             (self._lasting_source(source, size), options),
-            import_runtime=ort_runtime.runtime,
+            import_runtime=runtime.package,
             size=size + sum(map(len, self._folder.models.values())),
         )
         self._trial.load()
-        self._prepare_step(ort_foreign.METHOD)
+        self._prepare_step(artifacts.METHOD)
 
     def _lasting_source(self, source: Path | OrtArtifacts, size: int) -> OrtArtifacts:
         """The artifacts for a trial, which may come after a small model's files have gone."""
         checkpoint = (
-            source / ort_folder.CHECKPOINT
+            source / training_folder.CHECKPOINT
             if isinstance(source, Path)
             else as_file(source.checkpoint, "checkpoint")
         )
@@ -81,8 +68,8 @@ class OrtFolderModule(OrtModule):
         models = self._folder.models
         return OrtArtifacts(
             checkpoint=checkpoint,
-            training_model=models[ort_folder.TRAINING],
-            eval_model=models.get(ort_folder.EVAL),
+            training_model=models[training_folder.TRAINING],
+            eval_model=models.get(training_folder.EVAL),
         )
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
@@ -104,37 +91,41 @@ class OrtFolderModule(OrtModule):
 
     def _save(self, path: Path, optimizer: OptimizerRecord | None) -> None:
         self._check_files()
-        for fqn, moment in optimizer.first_moments.items() if optimizer else ():
+        moments = optimizer.first_moments if optimizer else {}
+        for fqn, moment in moments.items():
             if fqn not in self._folder.trained or moment.shape != self._arrays[fqn].shape:
                 raise InputError(
                     f"the optimizer has state for {fqn!r} with shape {moment.shape}, which is not "
                     "a trained weight of this module. Pass this module's own optimizer."
                 )
         with atomic.staged(path) as staged:
-            ort_folder.rewrite(self._folder, staged, optimizer)
+            training_folder.rewrite(self._folder, staged, optimizer)
 
     def _artifact_optimizer(self) -> OptimizerRecord | None:
         self._check_open()
-        data = self._folder.models.get(ort_folder.OPTIMIZER)
+        data = self._folder.models.get(training_folder.OPTIMIZER)
         if data is None:
             return None
         for blob in self._folder.optimizer_blobs:
             blob.check_unchanged()
         state = self._folder.optimizer_state
-        return ort_optimizer.describe(ModelProto.FromString(data), state, ort_folder.OPTIMIZER)
+        return optimizer_model.describe(
+            ModelProto.FromString(data), state, training_folder.OPTIMIZER
+        )
 
     def _release(self) -> None:
         super()._release()
         del self._folder, self._trial
 
 
-def _files(artifacts: OrtArtifacts) -> dict[str, Path | bytes]:
+def _by_usual_name(given: OrtArtifacts) -> dict[str, Path | bytes]:
+    """The separate files, by the names that they would have in a folder."""
     files = {
-        ort_folder.CHECKPOINT: as_file(artifacts.checkpoint, "checkpoint"),
-        ort_folder.TRAINING: as_file(artifacts.training_model, "training_model"),
+        training_folder.CHECKPOINT: as_file(given.checkpoint, "checkpoint"),
+        training_folder.TRAINING: as_file(given.training_model, "training_model"),
     }
-    if artifacts.eval_model is not None:
-        files[ort_folder.EVAL] = as_file(artifacts.eval_model, "eval_model")
-    if artifacts.optimizer_model is not None:
-        files[ort_folder.OPTIMIZER] = as_file(artifacts.optimizer_model, "optimizer_model")
+    if given.eval_model is not None:
+        files[training_folder.EVAL] = as_file(given.eval_model, "eval_model")
+    if given.optimizer_model is not None:
+        files[training_folder.OPTIMIZER] = as_file(given.optimizer_model, "optimizer_model")
     return files

@@ -15,8 +15,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import trainmod
-from trainmod.backends.onnxruntime import runtime as ort_runtime
-from trainmod.backends.onnxruntime.format.graphs import MethodGraphs, OnnxProgram
+from trainmod.backends.onnxruntime import runtime
+from trainmod.backends.onnxruntime.format.graphs import OnnxMethod, OnnxProgram
 from trainmod.module.manifest import IndexRange, Manifest, MethodManifest, Port
 
 WIDTH, OUT = 4, 3
@@ -38,7 +38,7 @@ def required(backend):
 def training_api():
     """ONNX Runtime's own training API, or a skip on its stock build."""
     required("onnxruntime-training")
-    if ort_runtime.problem(training=True):
+    if runtime.problem(training=True):
         pytest.skip("needs ONNX Runtime's training build")
     return importlib.import_module("onnxruntime.training.api")
 
@@ -75,7 +75,7 @@ def build(rows=10, output="y", seed=0, batch_size="n"):
             conditions=(),
             index_ranges=(IndexRange("ids", rows, None, whole=True),),
         )
-        graphs[name] = MethodGraphs(_graph(counter, parameters + buffers), _graph(counter, None))
+        graphs[name] = OnnxMethod(_graph(counter, parameters + buffers), _graph(counter, None))
     ports = tuple(Port(fqn, array.shape, array.dtype.name) for fqn, array in state.items())
     manifest = Manifest(manifests, ports, f"frozen-{seed}-{rows}", 1, rows * WIDTH, rows * WIDTH)
     return OnnxProgram(manifest, graphs, state, constants)

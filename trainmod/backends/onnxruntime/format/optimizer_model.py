@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format.checkpoint import OptimizerState
+from trainmod.backends.onnxruntime.format import edit
+from trainmod.backends.onnxruntime.format.ort_checkpoint import OptimizerState
 from trainmod.backends.onnxruntime.format.proto import ModelProto, TensorProto
 from trainmod.errors import ArtifactError, quoted
 from trainmod.module.manifest import Port
@@ -25,7 +25,9 @@ def build(record: OptimizerRecord) -> ModelProto:
     graph = model.graph
     for name, dtype in (("learning_rate", "float32"), ("step", "int64")):
         graph.input.append(edit.value_info(name, Port(name, (1,), dtype)))
-    moments = ["first_order_moments", "second_order_moments"][: 2 if record.kind == "adamw" else 1]
+    moments = ["first_order_moments"]
+    if record.kind == "adamw":
+        moments.append("second_order_moments")
     for name in ("params", "gradients", *moments):
         sequence = graph.input.add(name=name).type.sequence_type
         sequence.elem_type.tensor_type.elem_type = TensorProto.FLOAT

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import trainmod
+from tests.onnxruntime.programs import required
 from tests.support import ROOT
-from tests.unit.onnx_programs import required
-from trainmod.backends.onnxruntime import runtime as ort_runtime
+from trainmod.backends.onnxruntime import runtime
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -70,6 +70,6 @@ def test_training_imports_neither_torch_nor_onnx_and_leaves_both_importable():
         "import onnx\n"
         "assert onnx.ModelProto is trainmod.backends.onnxruntime.format.proto.ModelProto\n"
     )
-    if ort_runtime.problem(training=True) is None and importlib.util.find_spec("torch"):
+    if runtime.problem(training=True) is None and importlib.util.find_spec("torch"):
         script += "from onnxruntime.training import api, artifacts\n"
     subprocess.run([sys.executable, "-c", script, FIXTURES / "onnx_v1.onnx"], check=True, cwd=ROOT)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainmod.backends.onnxruntime.format import edit as edit
-from trainmod.backends.onnxruntime.format import wire as wire
+from trainmod.backends.onnxruntime.format import edit, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
 from trainmod.module.manifest import Port
 
@@ -25,7 +24,8 @@ def write(
     names = {runnable.inputs[port.name]: port.name for port in inputs}
     for tensor, port in zip(results, outputs, strict=True):
         if tensor not in names:
-            names[tensor] = edit.claim(port.name + "_out" * (port.name in public), public)
+            wanted = f"{port.name}_out" if port.name in public else port.name
+            names[tensor] = edit.claim(wanted, public)
     tensors = edit.tensor_names(graph)
     taken = tensors | public
     names |= {name: edit.claim(name, taken) for name in (tensors & public) - names.keys()}

@@ -1,0 +1,76 @@
+"""Telling from an artifact's contents which backend reads it, or else what it is."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from trainmod.backends.options import Source
+from trainmod.backends.table import BACKENDS, Backend
+from trainmod.errors import ArtifactError
+
+_HEAD_SIZE = 32
+_LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."
+
+# (offset, bytes there, what such a file is)
+_WRONG_KINDS = (
+    (4, b"ODTC", "only the checkpoint of ONNX Runtime training artifacts"),
+    (4, b"FT01", "a .ptd, which holds only weights and goes in data= beside its .pte"),
+    (4, b"ORTM", "an inference-only model in ONNX Runtime's .ort format"),
+    (4, b"TFL3", "a TensorFlow Lite model"),
+    (8, b'{"', "a safetensors file, which load_checkpoint loads into a module"),
+    (0, b"PK\x03\x04", "a zip archive, such as torch.save writes"),
+    (0, b"GGUF", "a GGUF model"),
+    (0, b"version https://git-lfs", "a Git LFS pointer, whose file `git lfs pull` fetches"),
+)
+
+
+def detect(source: Source) -> Backend:
+    """The backend that reads `source`. Raises `ArtifactError` if there is none."""
+    if isinstance(source, bytes):
+        return _by_head(source[:_HEAD_SIZE], "the given data")
+    if isinstance(source, Path):
+        return _by_path(source)
+    return next(
+        backend
+        for backend in BACKENDS
+        if backend.separate_files and isinstance(source, backend.separate_files)
+    )
+
+
+def _by_path(path: Path) -> Backend:
+    try:
+        if path.is_dir():
+            return _by_folder(path)
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise ArtifactError(f"{path} is not an ordinary file. {_LOADABLE}")
+        with open(path, "rb") as file:
+            head = file.read(_HEAD_SIZE)
+    except OSError as error:
+        raise ArtifactError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    return _by_head(head, str(path))
+
+
+def _by_head(head: bytes, name: str) -> Backend:
+    if not head:
+        raise ArtifactError(f"{name} is empty. Copy it again, or export the model again.")
+    # These come first, since some of them may start with the one byte that marks an ONNX model.
+    for offset, magic, kind in _WRONG_KINDS:
+        if head.startswith(magic, offset):
+            raise ArtifactError(f"{name} is not a trainable artifact: it is {kind}. {_LOADABLE}")
+    for backend in BACKENDS:
+        if backend.magic and re.match(backend.magic, head):
+            return backend
+    raise ArtifactError(
+        f"{name} is damaged or of the wrong kind: it starts like neither a .pte nor an ONNX model. "
+        + _LOADABLE
+    )
+
+
+def _by_folder(folder: Path) -> Backend:
+    for backend in BACKENDS:
+        if any(os.path.lexists(folder / name) for name in backend.folder_files):
+            return backend
+    expected = " nor ".join(name for backend in BACKENDS for name in backend.folder_files)
+    raise ArtifactError(f"{folder} is a folder that holds neither {expected}. {_LOADABLE}")

@@ -1,0 +1,110 @@
+"""From a traced program to one that a backend can lower: run the passes, write the manifest."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from trainmod import passes
+from trainmod.arrays import Array
+from trainmod.backends.table import Backend
+from trainmod.errors import ExportError
+from trainmod.ir import dims
+from trainmod.ir.index_ranges import index_ranges
+from trainmod.ir.program import JointMethod, Program
+from trainmod.ir.size_conditions import size_conditions
+from trainmod.ir.traced import SizeFacts, TracedMethod, TracedProgram
+from trainmod.ir.value import Value
+from trainmod.module.manifest import Manifest, MethodManifest, Port
+from trainmod.module.signature import split_step
+from trainmod.passes.empty_sizes import avoid_empty_operands
+
+
+def compile_program(traced: TracedProgram, backend: Backend) -> Program:
+    """`traced`, optimised for `backend` and described by a manifest."""
+    optimised = _optimise(traced.methods, passes.Target(channels_last=backend.channels_last))
+    methods, described = {}, {}
+    for name, method in traced.methods.items():
+        bounds = _closed_bounds(method.sizes) if backend.bounded_sizes else method.sizes.bounds
+        described[name] = _describe(method, optimised[name], bounds)
+        methods[name] = _without_empty_operands(optimised[name], described[name])
+    frozen = traced.frozen
+    manifest = Manifest(
+        methods=described,
+        state=tuple(Port(fqn, x.shape, x.dtype.name) for fqn, x in traced.state.items()),
+        frozen_hash=_fingerprint(frozen),
+        frozen_tensors=len(frozen),
+        frozen_values=sum(array.size for array in frozen.values()),
+        frozen_bytes=sum(array.nbytes for array in frozen.values()),
+    )
+    return Program(manifest, methods, traced.state)
+
+
+def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:
+    """Run the passes on all the graphs together, so that they share their constants."""
+    graphs = []
+    for method in methods.values():
+        graphs += [method.graphs.training, method.graphs.evaluation]
+    try:
+        results = iter(passes.optimise(graphs, target))
+    except IndexError as error:
+        raise ExportError(f"the model indexes a tensor out of range: {error}.") from error
+    return {
+        name: dataclasses.replace(method.graphs, training=next(results), evaluation=next(results))
+        for name, method in methods.items()
+    }
+
+
+def _closed_bounds(sizes: SizeFacts) -> dict[str, tuple[int, int | None]]:
+    """Each symbol's bounds, with the example's size as the greatest where there is none."""
+    return {
+        symbol: (least, greatest or sizes.examples[symbol])
+        for symbol, (least, greatest) in sizes.bounds.items()
+    }
+
+
+def _describe(
+    traced: TracedMethod, graphs: JointMethod, bounds: dict[str, tuple[int, int | None]]
+) -> MethodManifest:
+    step_results, eval_results = graphs.training.results, graphs.evaluation.results
+    outputs = split_step(step_results, traced.parameters, traced.buffers).outputs
+    conditions = [*traced.sizes.conditions, *size_conditions(step_results + eval_results, bounds)]
+    return MethodManifest(
+        inputs=_ports([x["name"] for x in graphs.inputs], graphs.inputs),
+        outputs=_ports(traced.outputs, outputs),
+        eval_outputs=_ports(traced.eval_outputs, eval_results),
+        inference_outputs=traced.inference_outputs,
+        needs=dict(zip(traced.eval_outputs, map(graphs.needs, eval_results), strict=True)),
+        parameters=traced.parameters,
+        buffers=traced.buffers,
+        symbols=bounds,
+        conditions=tuple(dict.fromkeys(conditions)),
+        index_ranges=index_ranges(step_results, eval_results),
+    )
+
+
+def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, tuple(map(dims.to_extent, value.shape)), value.dtype.name)
+        for name, value in zip(names, values, strict=True)
+    )
+
+
+def _without_empty_operands(graphs: JointMethod, described: MethodManifest) -> JointMethod:
+    """Run the one pass that depends on the sizes that the manifest allows."""
+    training, evaluation = (
+        avoid_empty_operands(graph, described.symbols, described.conditions)
+        for graph in (graphs.training, graphs.evaluation)
+    )
+    return JointMethod(graphs.inputs, training, evaluation)
+
+
+def _fingerprint(arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name, array in arrays.items():
+        digest.update(f"{name}:{array.dtype}:{array.shape}:".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,154 @@
+"""All that `export` asks of PyTorch: trace the user's methods, and verify what was written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from trainmod.errors import ExportError
+from trainmod.frontends.torch import verification
+from trainmod.frontends.torch.arguments import MethodArguments, check_arguments
+from trainmod.frontends.torch.drawn import TracedDraws
+from trainmod.frontends.torch.sizes.sizing import sized_trace
+from trainmod.frontends.torch.sizes.symbols import Symbols
+from trainmod.frontends.torch.tracing.joint import Trace
+from trainmod.frontends.torch.weights import Weights
+from trainmod.ir import primitives as prims
+from trainmod.ir import random
+from trainmod.ir.graph import Graph, walk
+from trainmod.ir.program import JointMethod
+from trainmod.ir.traced import SizeFacts, TracedMethod, TracedProgram
+from trainmod.ir.value import FLOAT, Value
+from trainmod.module.manifest import RANDOM_STATE, Manifest
+from trainmod.module.training_module import TrainingModule
+
+
+class TorchFrontEnd:
+    """One export's models. `options` are `export`'s, with `example_inputs`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._methods = check_arguments(model, options)
+        # From `trace`: what each method's random operators draw, in a step and in eval mode.
+        self.draws: dict[str, tuple[TracedDraws, TracedDraws]] = {}
+
+    def trace(self) -> TracedProgram:
+        """Trace each method, and settle which tensors are state."""
+        calls = {name: method.call for name, method in self._methods.items()}
+        weights = Weights({name: call.model for name, call in calls.items()})
+        traces = {name: sized_trace(call, weights) for name, call in calls.items()}
+        updated = {fqn for training, _, _ in traces.values() for fqn in training.updates}
+
+        methods = {}
+        for name, (training, evaluation, symbols) in traces.items():
+            if any(x.op is prims.UNIFORM for x in walk(training.results + evaluation.results)):
+                training.updates[RANDOM_STATE] = random.advanced_state()
+            graphs = JointMethod(
+                inputs=tuple(training.inputs.values()),
+                training=_with_state(training, weights, updated),
+                evaluation=_with_state(evaluation, weights, updated),
+            )
+            arguments = self._methods[name]
+            outputs, eval_outputs = _output_names(arguments, training, evaluation)
+            methods[name] = TracedMethod(
+                graphs=graphs,
+                outputs=outputs,
+                parameters=tuple(training.gradients),
+                buffers=tuple(training.updates),
+                eval_outputs=eval_outputs,
+                inference_outputs=_inference_outputs(arguments, eval_outputs, loss=outputs[0]),
+                sizes=_size_facts(symbols),
+            )
+            self.draws[name] = _draws(training), _draws(evaluation)
+
+        arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
+        state = {fqn: arrays[fqn] for m in methods.values() for fqn in m.parameters + m.buffers}
+        return TracedProgram(methods=methods, state=state, frozen=weights.frozen(updated))
+
+    def verify(self, module: TrainingModule, manifest: Manifest) -> None:
+        """Raise `ExportError` unless `module`, made from what `trace` gave, matches PyTorch."""
+        subjects = {
+            name: verification.Subject(
+                method.call.model, method.example_inputs, method.capture, self.draws[name]
+            )
+            for name, method in self._methods.items()
+        }
+        verification.verify(module, manifest, subjects)
+
+    def warnings(self) -> list[str]:
+        """What tracing found that the user should know, though it is no reason to refuse."""
+        methods = self._methods.values()
+        return sorted({text for method in methods for text in method.call.findings.warnings})
+
+
+def _size_facts(symbols: Symbols) -> SizeFacts:
+    return SizeFacts(
+        bounds=symbols.bounds(bounded=False),
+        examples=dict(symbols.example_sizes),
+        conditions=symbols.conditions(),
+    )
+
+
+def _draws(traced: Trace) -> TracedDraws:
+    # An operator's last result is the random one: dropout's mask, or RReLU's slopes.
+    return TracedDraws([results[-1] for _, results in traced.draws], traced.results)
+
+
+def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> Graph:
+    """The graph of `traced`, with state in place of each buffer that some method updates."""
+    for name in updated & traced.values_read.keys():
+        raise ExportError(
+            f"data-dependent control flow cannot be exported: the code {traced.values_read[name]} "
+            f"reads the value of buffer {name!r}, which changes at each step. Keep it a tensor."
+        )
+
+    def rule(value: Value) -> Value | None:
+        if value.op is prims.REFUSED:
+            raise ExportError(value["why"])
+        is_state = value.op is prims.CONSTANT and value["name"] in updated
+        return weights.state(value["name"]) if is_state else None
+
+    return Graph.of(traced.results, traced.order).replace(rule)
+
+
+def _output_names(
+    arguments: MethodArguments, training: Trace, evaluation: Trace
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the step's outputs, and of the eval outputs."""
+    defaults = [name for name, _ in training.outputs]
+    chosen = defaults if arguments.output_names is None else arguments.output_names
+    if len(chosen) != len(defaults):
+        raise ExportError(
+            f"output_names has {len(chosen)} names, {list(chosen)}, but the model returns "
+            f"{len(defaults)} tensors. Give one name for each; captured outputs name themselves."
+        )
+    renamed = dict(zip(defaults, chosen, strict=True))
+
+    def names_of(traced: Trace) -> tuple[str, ...]:
+        returned = [renamed.get(name, name) for name, _ in traced.outputs]
+        return (*returned, *traced.captured)
+
+    outputs, eval_outputs = names_of(training), names_of(evaluation)
+    if _has_repeats(outputs) or _has_repeats(eval_outputs):
+        raise ExportError(
+            f"two outputs have the same name, among {list(outputs)}. Pass distinct output_names."
+        )
+    return outputs, eval_outputs
+
+
+def _inference_outputs(
+    arguments: MethodArguments, eval_outputs: tuple[str, ...], *, loss: str
+) -> tuple[str, ...]:
+    chosen = arguments.inference_outputs
+    if chosen is None:
+        return tuple(name for name in eval_outputs if name != loss)
+    if _has_repeats(chosen) or not set(chosen) <= set(eval_outputs):
+        raise ExportError(
+            f"inference_outputs is {list(chosen)}, but must be distinct names from "
+            f"{list(eval_outputs)}."
+        )
+    return chosen
+
+
+def _has_repeats(names: tuple[str, ...]) -> bool:
+    return len(set(names)) != len(names)
