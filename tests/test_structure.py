@@ -14,9 +14,9 @@ TABLE = "trainmod.backends.table"
 
 
 def parsed(package):
-    """Each of a package's modules, by name."""
+    """Each of a package's modules, by name. A stub stands for an extension module."""
     modules = {}
-    for file in (ROOT / package).rglob("*.py"):
+    for file in [*(ROOT / package).rglob("*.py"), *(ROOT / package).rglob("*.pyi")]:
         name = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         modules[name.removesuffix(".__init__")] = ast.parse(file.read_text())
     return modules

@@ -1,6 +1,7 @@
 """An interrupt at any point of a call loses no weight. This needs no torch."""
 
 import itertools
+import os
 import sys
 
 import pytest
@@ -10,18 +11,17 @@ from tests.conformance.checks import assert_identical, state
 from tests.executorch.test_trials import BATCH, OURS, load
 from trainmod.backends.executorch import runtime
 
+# Not format/, which only computes bytes, and has too many places to try.
+BACKEND_FOLDER = os.path.dirname(runtime.__file__)
+
 
 def interrupted(call, point, error):
     """Run `call`, raising `error` at the point-th place in the backend where a signal could."""
     places = itertools.count()
 
     def profile(frame, event, _):
-        path = frame.f_code.co_filename.replace("\\", "/")
-        if (
-            "backends/executorch/" in path
-            and event in ("call", "c_return")
-            and next(places) == point
-        ):
+        in_backend = os.path.dirname(frame.f_code.co_filename) == BACKEND_FOLDER
+        if in_backend and event in ("call", "c_return") and next(places) == point:
             raise error
 
     sys.setprofile(profile)

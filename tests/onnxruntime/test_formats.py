@@ -19,6 +19,7 @@ from trainmod.backends.onnxruntime import runtime, session
 from trainmod.backends.onnxruntime.foreign.artifacts import foreign_program
 from trainmod.backends.onnxruntime.format import ort_checkpoint, single_file, training_folder, wire
 from trainmod.io import atomic, blob, checksum
+from trainmod.module.manifest import encode
 
 WRITERS = {"onnxruntime": single_file.write, "onnxruntime-training": training_folder.write}
 BATCH = programs.batch()
@@ -200,11 +201,11 @@ def test_a_newer_version_says_to_upgrade(write, monkeypatch):
 
 def test_tables_that_disagree_with_the_graph_are_refused(write, monkeypatch):
     program = programs.build()
-    encode = single_file.manifests.encode
     methods = program.manifest.methods
     fewer = {"forward": dataclasses.replace(methods["forward"], parameters=("fc.bias",))}
     wrong = dataclasses.replace(program.manifest, methods=methods | fewer)
-    monkeypatch.setattr(single_file.manifests, "encode", lambda _: encode(wrong))
+    for writer in (single_file, training_folder):
+        monkeypatch.setattr(writer, "encode", lambda _: encode(wrong))
     with pytest.raises(ArtifactError, match=r"tables.*disagree"):
         trainmod.load(write(program))
 
