@@ -22,6 +22,8 @@ from trainmod.interrupts import is_interrupt
 from trainmod.io import permissions
 
 _STAGING = ".trainmod-staging-"
+# From the C library's headers. macOS's RENAME_SWAP has the same value as RENAME_EXCHANGE.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # What belongs to a training folder. Anything else in one is the user's.
 FOLDER_MARK = "training_model.onnx"
 FOLDER_FILES = re.compile(
@@ -281,11 +283,11 @@ def _exchange(first: Path, second: Path) -> bool:
     if sys.platform == "win32":
         return False
     libc = ctypes.CDLL(None, use_errno=True)
-    one, other, swap, here = os.fsencode(first), os.fsencode(second), 2, -100
+    one, other = os.fsencode(first), os.fsencode(second)
     if hasattr(libc, "renameat2"):
-        failed = libc.renameat2(here, one, here, other, swap)
+        failed = libc.renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _RENAME_EXCHANGE)
     elif hasattr(libc, "renamex_np"):  # macOS
-        failed = libc.renamex_np(one, other, swap)
+        failed = libc.renamex_np(one, other, _RENAME_EXCHANGE)
     else:
         return False
     code = ctypes.get_errno()

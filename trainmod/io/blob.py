@@ -91,7 +91,8 @@ class Blob:
         self, offset: int, shape: Sequence[int], dtype: Any, name: str, size: int | None = None
     ) -> Array:
         """A read-only view of the tensor `name`, for which the file sets `size` bytes aside."""
-        if len(shape) > 32 or min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) >> 48:
+        is_too_large = len(shape) > 32 or math.prod(n or 1 for n in shape) >= 2**48
+        if is_too_large or min(shape, default=0) < 0:
             raise self.damaged(f"{name!r} has an impossible shape")
         needed = math.prod(shape) * np.dtype(dtype).itemsize
         if offset < 0 or offset + needed > len(self.data) or size not in (None, needed):

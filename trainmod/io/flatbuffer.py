@@ -153,12 +153,15 @@ class _Writer:
             self.vtables[layout.vtable] = self.start(2)
             out += layout.vtable
         start = self.start(layout.alignment)
-        scalars = [
-            table[key]
-            if role == "scalar"
-            else (schema.tags[kind][table[key][0]] if role == "tag" else 0)
-            for role, key, kind in layout.parts
-        ]
+        scalars = []
+        for role, key, kind in layout.parts:
+            if role == "scalar":
+                scalars.append(table[key])
+            elif role == "tag":
+                member, _ = table[key]
+                scalars.append(schema.tags[kind][member])
+            else:
+                scalars.append(0)  # an offset, which is filled in below
         out += layout.packer.pack(start - self.vtables[layout.vtable], *scalars)
         for key, kind, place in layout.children:
             if kind == "span":

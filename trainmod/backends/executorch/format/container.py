@@ -164,15 +164,17 @@ def _read(view: memoryview, with_plans: bool) -> Pte:
         whole, start = segment(group["segment_index"]), table[group["segment_index"]]["offset"]
         ends = [*sorted(set(group["offsets"])), len(whole)]
         require(ends[-2] <= len(whole), "it claims more data than it holds")
-        return [b""] + [
-            shared.get(start + offset) or whole[offset : ends[bisect.bisect_left(ends, offset) + 1]]
-            for offset in group["offsets"][1:]
-        ]
+        blocks: list[Buffer] = [b""]
+        for offset in group["offsets"][1:]:
+            end = ends[bisect.bisect_left(ends, offset) + 1]
+            blocks.append(shared.get(start + offset) or whole[offset:end])
+        return blocks
 
     pte.constants = several(root["constant_segment"])
     if len(pte.constants) == 1:  # before ExecuTorch 0.7 they could be in the flatbuffer
         pte.constants += [entry["data"] or b"" for entry in (root["constant_buffer"] or [])[1:]]
-    pte.mutable = several((root["mutable_data_segments"] or [None])[0])
+    if root["mutable_data_segments"]:
+        pte.mutable = several(root["mutable_data_segments"][0])
     pte.plans = root["execution_plan"] or []
     inline = root["backend_delegate_data"] or []
     for plan in pte.plans:
@@ -209,14 +211,12 @@ def _check_plan(plan: Table, pte: Pte) -> None:
             and sorted(order or ()) == list(range(len(sizes))),
             "a tensor has an impossible shape",
         )
-        size, place, index = (
-            schema.nbytes(tensor),
-            schema.place_of(tensor),
-            tensor["data_buffer_idx"],
-        )
+        size, place = schema.nbytes(tensor), schema.place_of(tensor)
+        index = tensor["data_buffer_idx"]
         if place is not None:
+            arena, offset = place
             require(
-                0 < place[0] < len(arenas) and place[1] + size <= arenas[place[0]],
+                0 < arena < len(arenas) and offset + size <= arenas[arena],
                 "a tensor lies outside its method's memory",
             )
         if index and not schema.is_external(tensor):

@@ -67,8 +67,9 @@ def make_plan(
     sizes = [0]
     for tensor in schema.tensors(plan):
         if (place := schema.place_of(tensor)) is not None:
-            sizes += [OVERREAD] * (place[0] + 1 - len(sizes))
-            sizes[place[0]] = max(sizes[place[0]], place[1] + schema.nbytes(tensor) + OVERREAD)
+            arena, offset = place
+            sizes += [OVERREAD] * (arena + 1 - len(sizes))
+            sizes[arena] = max(sizes[arena], offset + schema.nbytes(tensor) + OVERREAD)
     return plan | {"non_const_buffer_sizes": sizes}
 
 
@@ -135,7 +136,8 @@ def stand_alone(pte: Pte, plan: Table, state: Mapping[str, Buffer] | None) -> Pt
         return indices[key]
 
     spans = [(span, value["val"][1]) for value in plan["values"] if (span := _state_span(value))]
-    homes = sorted((span.start, fqn) for span, t in spans if (fqn := schema.name_of(t)))
+    weights = sorted((span.start, fqn) for span, t in spans if (fqn := schema.name_of(t)))
+    starts = [start for start, _ in weights]
     for tensor in schema.tensors(plan):
         if tensor.get("data_buffer_idx") and schema.place_of(tensor) is None:
             index = tensor["data_buffer_idx"]
@@ -151,7 +153,7 @@ def stand_alone(pte: Pte, plan: Table, state: Mapping[str, Buffer] | None) -> Pt
         elif index not in arguments:
             plan["values"][index] = _NULL
         else:
-            start, fqn = homes[bisect.bisect_right(homes, span.start, key=lambda h: h[0]) - 1]
+            start, fqn = weights[bisect.bisect_right(starts, span.start) - 1]
             block = state[fqn][span.start - start : span.stop - start]
             tensor |= {"data_buffer_idx": constant(span, block), "allocation_info": None}
     delegates = []

@@ -111,7 +111,11 @@ def _wrong(file: str, problem: str) -> ArtifactError:
 
 def _gradients(graph: GraphProto, file: str) -> dict[str, str]:
     """FQN -> what its accumulator takes in, which is the gradient of one step alone."""
-    added = {n.input[0]: n.input[1] for n in graph.node if n.op_type == ACCUMULATOR and n.input[1:]}
+    added = {
+        node.input[0]: node.input[1]
+        for node in graph.node
+        if node.op_type == ACCUMULATOR and len(node.input) > 1
+    }
     names = [info.name for info in graph.input]
     buffers = [name for name in names if name.endswith(BUFFER_SUFFIX)]
     if not added:
@@ -211,7 +215,7 @@ def _statistics(graph: GraphProto, frozen: dict[str, Array]) -> dict[str, str]:
     taken = edit.tensor_names(graph)
     for node in graph.node:
         if node.op_type in ("BatchNormInternal", "BatchNormalization") and len(node.output) >= 3:
-            for position, fqn in list(enumerate(node.input))[3:5]:
+            for position, fqn in enumerate(node.input[3:5], start=3):
                 if fqn in frozen:
                     node.input[position] = updates.get(fqn, fqn)  # a layer may be used twice
                     name = node.output[position - 2] or edit.claim(f"{fqn}_new", taken)
@@ -224,10 +228,9 @@ def _use_running_statistics(graph: GraphProto) -> None:
     read = {name for node in graph.node for name in edit.reads(node)}
     read.update(info.name for info in graph.output)
     for node in graph.node:
-        in_eval = node.op_type == "BatchNormalization" and not edit.attribute(
-            node, "training_mode", 0
-        )
-        if in_eval and read.isdisjoint(node.output[1:]):
+        if node.op_type != "BatchNormalization" or edit.attribute(node, "training_mode", 0):
+            continue
+        if read.isdisjoint(node.output[1:]):
             del node.output[1:]
 
 

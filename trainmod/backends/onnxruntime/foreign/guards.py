@@ -44,9 +44,10 @@ def guard(
     builder = _GuardBuilder(graph)
     ranges = []
     for node in graph.node:
-        first, second = [*node.input, "", ""][:2]
+        first, second = edit.input_at(node, 0), edit.input_at(node, 1)
         if node.op_type in _LOSSES and second:
-            classes = [*dims.get(first, []), 0, 0][1]
+            scores_shape = dims.get(first, [])
+            classes = scores_shape[1] if len(scores_shape) > 1 else 0
             ignored = edit.attribute(node, "ignore_index", None)
             if second in plain and classes > 0 and len(node.input) < 4:
                 ranges.append(IndexRange(plain[second], classes, ignored, whole=True))
@@ -58,7 +59,9 @@ def guard(
                 ranges.append(IndexRange(plain[second], rows, None, whole=True))
             else:
                 node.name = builder.name()
-                node.input[1] = builder.sunk(builder.int64(second), builder.constant(rows))
+                node.input[1] = builder.lower_negatives(
+                    builder.int64(second), builder.constant(rows)
+                )
         builder.nodes.append(node)
         if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(node.input):
             from_data.update(name for name in node.output if name)
@@ -98,7 +101,8 @@ class _GuardBuilder:
     def int64(self, tensor: str) -> str:
         return self.add("Cast", tensor, to=edit.type_code("int64"))
 
-    def sunk(self, indices: str, size: str) -> str:
+    def lower_negatives(self, indices: str, size: str) -> str:
+        """`indices`, with each negative one moved below the range that a Gather takes."""
         negative = self.add("Less", indices, self.constant(0))
         return self.add("Where", negative, self.add("Sub", indices, size), indices)
 
@@ -108,11 +112,10 @@ class _GuardBuilder:
         labels = self.int64(loss.input[1])
         count = self.add("Gather", self.add("Shape", loss.input[0]), one)
         classes = self.add("Range", zero, count, one)
-        skipped = self.constant(ignored) if ignored is not None else [*loss.input, "", ""][3]
+        skipped = edit.input_at(loss, 3) if ignored is None else self.constant(ignored)
         if not skipped:
-            return self.add("Gather", classes, self.sunk(labels, count))
+            return self.add("Gather", classes, self.lower_negatives(labels, count))
         skip = self.add("Equal", labels, skipped)
-        checked = self.add(
-            "Gather", classes, self.sunk(self.add("Where", skip, zero, labels), count)
-        )
+        counted = self.add("Where", skip, zero, labels)
+        checked = self.add("Gather", classes, self.lower_negatives(counted, count))
         return self.add("Where", skip, labels, checked)

@@ -41,7 +41,7 @@ def replace_pool_gradients(graph: GraphProto, file: str) -> None:
 
 def _pool_of(node: NodeProto, writers: dict[str, NodeProto], file: str) -> NodeProto:
     """The forward node that `node` is the gradient of."""
-    gradient, indices = [*node.input, "", ""][:2]
+    gradient, indices = edit.input_at(node, 0), edit.input_at(node, 1)
     is_max = node.op_type == "MaxPoolGrad"
     pool = writers.get(indices if is_max else gradient.removesuffix("_grad"))
     if (

@@ -128,6 +128,11 @@ def attribute(proto: NodeProto, name: str, default: Any) -> Any:
     return default
 
 
+def input_at(proto: NodeProto, position: int) -> str:
+    """A node's input, or "" if it is left out."""
+    return proto.input[position] if position < len(proto.input) else ""
+
+
 def subgraphs(proto: NodeProto) -> list[GraphProto]:
     return [entry.g for entry in proto.attribute if entry.type == AttributeProto.GRAPH]
 

@@ -128,12 +128,12 @@ def read(blob: Blob) -> tuple[OrtCheckpoint, list[Blob]]:
         return found
 
     trained, frozen = tensors(module["trained"]), tensors(module["frozen"])
-    if sum(a.nbytes for a in (*trained.values(), *frozen.values())) > sum(
-        len(part.data) for part in blobs
-    ):
+    claimed = sum(array.nbytes for array in (*trained.values(), *frozen.values()))
+    if claimed > sum(len(part.data) for part in blobs):
         raise blob.damaged("it claims more data than it holds")
     optimizer = None
-    for group in (root["groups"] or ())[:1]:
+    if root["groups"]:
+        group = root["groups"][0]
         moments: dict[str, dict[str, Array]] = {}
         for weight in group["weights"] or ():
             fqn = weight["name"]

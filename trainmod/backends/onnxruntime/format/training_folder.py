@@ -131,7 +131,9 @@ def _checkpoint(
     trained = {fqn: state[fqn] for fqn in trained_names}
     buffers = {}
     kept = {name: value for name, value in properties.items() if not name.startswith(_EXACT)}
-    for fqn in (fqn for fqn in state if fqn not in trained):
+    for fqn in state:
+        if fqn in trained:
+            continue
         with np.errstate(all="ignore"):
             buffers[fqn] = state[fqn].astype(np.float32)
             if buffers[fqn].astype(state[fqn].dtype).tobytes() != state[fqn].tobytes():
@@ -171,7 +173,9 @@ def read(source: Path | Mapping[str, Path | bytes], *, read_foreign: ForeignRead
 
     training = open_model(TRAINING)
     checkpoint, blobs = ort_checkpoint.read(open_file(CHECKPOINT))
-    graphs = {TRAINING: training} | ({EVAL: open_model(EVAL)} if has(EVAL) else {})
+    graphs = {TRAINING: training}
+    if has(EVAL):
+        graphs[EVAL] = open_model(EVAL)
     if has(OPTIMIZER):
         open_model(OPTIMIZER)
 
@@ -182,8 +186,9 @@ def read(source: Path | Mapping[str, Path | bytes], *, read_foreign: ForeignRead
             checkpoint.properties[_FIRST_METHOD_ONLY] = 1  # which a save then passes on
         for number in range(1, len(manifest.methods)):
             if has(_file(TRAINING, number)) or _FIRST_METHOD_ONLY not in checkpoint.properties:
-                names = [_file(TRAINING, number), *filter(has, [_file(EVAL, number)])]
-                graphs |= {name: open_model(name) for name in names}
+                graphs[_file(TRAINING, number)] = open_model(_file(TRAINING, number))
+                if has(_file(EVAL, number)):
+                    graphs[_file(EVAL, number)] = open_model(_file(EVAL, number))
         program = _own_program(manifest, text, graphs, checkpoint, blobs)
     else:
         evaluation = graphs.get(EVAL)
@@ -194,12 +199,20 @@ def read(source: Path | Mapping[str, Path | bytes], *, read_foreign: ForeignRead
             blobs,
         )
     state = checkpoint.optimizer
+    is_mapped = False
     if state is not None:
         moments = {kind: settled(table, blobs) for kind, table in state.moments.items()}
         state = dataclasses.replace(state, moments=moments)
-    mapped = state and any(is_view(a) for table in state.moments.values() for a in table.values())
+        is_mapped = any(is_view(x) for table in moments.values() for x in table.values())
     trained = tuple(fqn for fqn in checkpoint.trained if fqn in program.state)
-    return Folder(program, models, trained, checkpoint.properties, state, blobs if mapped else [])
+    return Folder(
+        program=program,
+        models=models,
+        trained=trained,
+        properties=checkpoint.properties,
+        optimizer_state=state,
+        optimizer_blobs=blobs if is_mapped else [],
+    )
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ INLINE_LIMIT = 2_000_000_000
 _GRAPH, _METADATA = 7, 14  # of ModelProto
 _INITIALIZER = 5  # of GraphProto
 _RAW_DATA, _DOC_STRING = 9, 12  # of TensorProto
+# How a field's value is encoded: the low three bits of its tag.
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _HEADER = 6  # bytes that `_header` takes
 _ALIGN_ABOVE = 1024
 
@@ -72,7 +74,7 @@ def pieces(model: ModelProto, tensors: Mapping[str, Array], *, mark: bool = Fals
 def _header(field: int, size: int) -> bytes:
     """A field's tag and length. The length is always five bytes, so offsets are known ahead."""
     length = [size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)] + [size >> 28]
-    return bytes([field << 3 | 2, *length])
+    return bytes([field << 3 | _DELIMITED, *length])
 
 
 def write(path: Path, model: ModelProto, tensors: Mapping[str, Array], *, seal: bool) -> None:
@@ -266,15 +268,16 @@ def _fields(blob: Blob, position: int, end: int) -> Iterator[tuple[int, int, int
     while position < end:
         start = position
         tag, position = varint(position)
-        kind = tag & 7
-        if kind in (0, 2) and tag >> 3:
+        field, encoding = tag >> 3, tag & 7
+        if field and encoding in (_VARINT, _DELIMITED):
             value, position = varint(position)
-            size = value if kind == 2 else 0
-        elif kind in (1, 5) and tag >> 3:
-            size = 8 if kind == 1 else 4
+            size = value if encoding == _DELIMITED else 0
+        elif field and encoding in (_FIXED64, _FIXED32):
+            size = 8 if encoding == _FIXED64 else 4
         else:
             raise blob.damaged("it does not parse as an ONNX model")
         if size > end - position:
             raise blob.damaged(f"it claims {size} bytes of data where it holds {end - position}")
-        yield tag >> 3 if kind == 2 else 0, start, position, position + size
+        number = field if encoding == _DELIMITED else 0
+        yield number, start, position, position + size
         position += size
