@@ -6,7 +6,6 @@ and hold for all integers, so that sizes which are worked out alike come out as 
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -96,29 +95,40 @@ class _Extreme(sympy.Function):
 
     @classmethod
     def eval(cls, *operands: Any) -> Any:
-        flat = {x for each in operands for x in (each.args if isinstance(each, cls) else [each])}
-        kept = functools.reduce(cls._with_rival, sorted(flat, key=sympy.default_sort_key), ())
+        flat = set()
+        for operand in operands:
+            flat.update(operand.args if isinstance(operand, cls) else [operand])
+        kept: tuple[Any, ...] = ()
+        for operand in sorted(flat, key=sympy.default_sort_key):
+            kept = cls._with_operand(kept, operand)
         if len(kept) == 1:
             return kept[0]
         return None if kept == operands else cls(*kept, evaluate=False)
 
     @classmethod
-    def _with_rival(cls, kept: tuple[Any, ...], rival: Any) -> tuple[Any, ...]:
+    def _with_operand(cls, kept: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
+        """Add `new` to `kept`, and drop whatever then can never be the extreme."""
+
         def never_loses(a: Any, b: Any) -> bool:
             return bool((cls.direction * (a - b)).is_nonnegative)
 
-        if any(never_loses(x, rival) for x in kept):
+        if any(never_loses(x, new) for x in kept):
             return kept
-        return (*(x for x in kept if not never_loses(rival, x)), rival)
+        return (*(x for x in kept if not never_loses(new, x)), new)
 
     def _eval_is_integer(self) -> bool | None:
         return all(x.is_integer for x in self.args) or None
 
     def _eval_is_nonnegative(self) -> bool | None:
-        return (any if self.direction > 0 else all)(x.is_nonnegative for x in self.args) or None
+        return self._is_known([x.is_nonnegative for x in self.args])
 
     def _eval_is_positive(self) -> bool | None:
-        return (any if self.direction > 0 else all)(x.is_positive for x in self.args) or None
+        return self._is_known([x.is_positive for x in self.args])
+
+    def _is_known(self, of_operands: list[bool | None]) -> bool | None:
+        """A lower bound holds for a maximum if for any operand, and for a minimum if for all."""
+        holds = any(of_operands) if self.direction > 0 else all(of_operands)
+        return holds or None
 
 
 class Max(_Extreme):

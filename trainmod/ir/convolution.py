@@ -34,14 +34,16 @@ def _by_group(x: Value, rows: dims.Dim, taps: int, groups: int) -> Value:
 
 
 def _from_groups(x: Value, taps: int, groups: int) -> Value:
+    """[groups, rows, taps * width] as [rows, taps, groups, width]."""
     split = ops.reshape(x, (groups, x.shape[-2], taps, x.shape[-1] // taps))
     return ops.transpose(split, (1, 2, 0, 3))
 
 
 def _kernels(weight: Value, groups: int) -> Value:
     """[groups, outputs a group, taps * inputs a group], or without a lone group."""
-    shape = (groups, weight.shape[0] // groups, dims.numel(weight.shape[1:]))
-    return ops.reshape(ops.move_axis(weight, 1, -1), shape[groups == 1 :])
+    matrix = (weight.shape[0] // groups, dims.numel(weight.shape[1:]))
+    shape = matrix if groups == 1 else (groups, *matrix)
+    return ops.reshape(ops.move_axis(weight, 1, -1), shape)
 
 
 def _depthwise_kernels(weight: Value) -> Value:
@@ -49,20 +51,23 @@ def _depthwise_kernels(weight: Value) -> Value:
 
 
 def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
-    patches = unfold(to_rows(x), windows)
+    """Convolve `x` with `weight`."""
     if _has_few_channels(weight.shape, groups):
-        rows = ops.matmul(unfold_planes(x, windows), _kernels(weight, 1), True, True)
+        planes = unfold_planes(x, windows)
+        rows = ops.matmul(planes, _kernels(weight, groups), transpose_a=True, transpose_b=True)
     elif _is_depthwise(weight.shape, groups):
+        patches = unfold(to_rows(x), windows)
         rows = ops.reduce(prims.SUM, patches * _depthwise_kernels(weight), [2])
     else:
+        patches = unfold(to_rows(x), windows)
         columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
-        rows = _from_groups(
-            ops.matmul(columns, _kernels(weight, groups), transpose_b=True), 1, groups
-        )
+        product = ops.matmul(columns, _kernels(weight, groups), transpose_b=True)
+        rows = _from_groups(product, taps=1, groups=groups)
     return from_rows(rows, (x.shape[0], weight.shape[0], *windows.places))
 
 
 def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    """The gradient of `forward` by its input, which is also a transposed convolution."""
     rows = with_spare_window(to_rows(gradient), windows)
     batch, count, channels = rows.shape[0], rows.shape[1], weight.shape[1] * groups
     if _is_depthwise(weight.shape, groups):
@@ -75,18 +80,19 @@ def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int
 
 
 def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) -> Value:
+    """The gradient of `forward` by its weight."""
     shape = (gradient.shape[1], x.shape[1] // groups, *windows.kernel)
-    patches, rows = unfold(to_rows(x), windows), to_rows(gradient)
+    rows = to_rows(gradient)
     count = x.shape[0] * windows.count
     if _has_few_channels(shape, groups):
         total = ops.matmul(unfold_planes(x, windows), _by_group(rows, count, 1, 1))
         total = ops.transpose(ops.reshape(total, (windows.taps, shape[1], shape[0])), (2, 1, 0))
         return ops.reshape(total, shape)
+    patches = unfold(to_rows(x), windows)
     if _is_depthwise(shape, groups):
         products = patches * ops.reshape(rows, (*rows.shape[:2], 1, groups))
         total = ops.reshape(ops.reduce(prims.SUM, products, [0, 1]), (windows.taps, groups))
         return ops.reshape(ops.transpose(total, (1, 0)), shape)
     columns = _by_group(patches, count, windows.taps, groups)
-    return from_rows(
-        ops.matmul(_by_group(rows, count, 1, groups), columns, transpose_a=True), shape
-    )
+    total = ops.matmul(_by_group(rows, count, 1, groups), columns, transpose_a=True)
+    return from_rows(total, shape)

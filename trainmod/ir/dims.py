@@ -69,6 +69,22 @@ def numel(shape: Iterable[Dim]) -> Dim:
     return dim(math.prod(shape))
 
 
+def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """Which axes of `old` a reshape turns into which of `new`. Axes of size 1 are left out."""
+    old_axes = [axis for axis, size in enumerate(old) if size != 1]
+    new_axes = [axis for axis, size in enumerate(new) if size != 1]
+    groups = []
+    while old_axes and new_axes:
+        a, b = [old_axes.pop(0)], [new_axes.pop(0)]
+        while (have := numel(old[i] for i in a)) != (want := numel(new[i] for i in b)):
+            group, rest = (a, old_axes) if example_of(have) < example_of(want) else (b, new_axes)
+            if not rest:
+                return None
+            group.append(rest.pop(0))
+        groups.append((a, b))
+    return None if old_axes or new_axes else groups
+
+
 def floor_div(a: Dim, b: Dim) -> Dim:
     return a // b if is_static(a, b) else dim(arithmetic.FloorDiv(a, b))
 
@@ -94,7 +110,7 @@ def smaller(a: Dim, b: Dim) -> Dim:
 
 
 def is_negative(size: Dim) -> bool:
-    """Tracing records the sign of a dynamic index as a condition, so any allowed sizes would do."""
+    """Whether `size` is negative as traced. Tracing makes a dynamic index's sign a condition."""
     return example_of(size) < 0
 
 
@@ -112,7 +128,7 @@ def example_of(size: Dim) -> int:
 
 
 def symbols_in(size: Any) -> set[str]:
-    """Of a Dim, or of all the Dims in nested tuples."""
+    """The names of the symbols in a Dim, or in all the Dims in nested tuples."""
     if isinstance(size, tuple):
         return set().union(*map(symbols_in, size))
     return {symbol.name for symbol in size.free_symbols} if isinstance(size, sympy.Basic) else set()
@@ -169,8 +185,10 @@ def to_extent(size: Any) -> Extent:
 
 
 def _divisor(size: Any) -> Extent:
-    """With 1 in the place of 0, the length of an empty axis, which would crash a runtime."""
+    """`size` as an extent, with 1 in place of 0: dividing by that would crash a runtime."""
     extent = to_extent(size)
     if size.is_nonzero:
         return extent
-    return ("+", extent, ("max", ("+", 1, ("min", extent, ("*", -1, extent))), 0))
+    minus_abs = ("min", extent, ("*", -1, extent))
+    is_zero = ("max", ("+", 1, minus_abs), 0)
+    return ("+", extent, is_zero)

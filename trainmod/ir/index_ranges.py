@@ -12,17 +12,17 @@ from trainmod.module.manifest import IndexRange
 
 
 def index_ranges(training: Sequence[Value], evaluations: Sequence[Value]) -> tuple[IndexRange, ...]:
-    """A range is `whole` only if every call that takes the input checks all of it."""
+    """Find the range that each index input must lie in.
+
+    A range is `whole` only if every call that takes the input checks all of it.
+    """
     ranges = _ranges(training)
     for output in evaluations:
         taken = {value["name"] for value in walk([output]) if value.op is prims.INPUT}
         checked = _ranges([output])
-        ranges = [
-            r
-            if r in checked or r.input not in taken
-            else IndexRange(r.input, r.size, r.ignored, False)
-            for r in ranges
-        ]
+        for position, found in enumerate(ranges):
+            if found.input in taken and found not in checked:
+                ranges[position] = IndexRange(found.input, found.size, found.ignored, whole=False)
     return tuple(dict.fromkeys(ranges))
 
 
@@ -32,22 +32,20 @@ def _ranges(roots: Sequence[Value]) -> list[IndexRange]:
 
 
 def _source(check: Value) -> IndexRange | None:
+    """Follow a checked index back to the input that holds it, if there is one."""
     value, ignored, whole = check.inputs[0], None, True
     while value.op is not prims.INPUT:
-        if value.op is prims.WHERE and value.inputs[0].op is prims.EQ:
-            labels, marker = value.inputs[0].inputs
-            ignored = marker.scalar
-            if labels is not value.inputs[2] or ignored is None or value.inputs[1].scalar != 0:
+        match value:
+            case Value(prims.WHERE, [Value(prims.EQ, [x, marker]), Value(scalar=0), kept]):
+                if x is not kept or marker.scalar is None:
+                    return None
+                value, ignored = x, marker.scalar
+            case Value(prims.SLICE | prims.TAKE, [x, *_]):
+                value, whole = x, False
+            case Value(prims.RESHAPE | prims.TRANSPOSE | prims.EXPAND | prims.PAD, [x]):
+                value = x
+            case Value(prims.CAST, [x]) if value.dtype == INT and x.dtype.kind in "iu":
+                value = x
+            case _:
                 return None
-            value = labels
-            continue
-        if value.op in (prims.SLICE, prims.TAKE):
-            whole = False
-        elif value.op not in (prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.PAD) and (
-            value.op is not prims.CAST
-            or value.dtype != INT
-            or value.inputs[0].dtype.kind not in "iu"
-        ):
-            return None
-        value = value.inputs[0]
     return IndexRange(value["name"], check["size"], ignored, whole)

@@ -24,7 +24,7 @@ _EVERYTHING = Interval(-math.inf, math.inf)
 
 
 def interval_of(size: Any, symbols: Mapping[str, Interval]) -> Interval:
-    """It may be wider than need be where a symbol occurs twice. Other symbols are 1 or more."""
+    """Bound `size`, loosely if a symbol occurs twice. One not in `symbols` is 1 or more."""
     if isinstance(size, int) or size.is_Integer:
         return Interval(int(size), int(size))
     if size.is_Symbol:
@@ -45,9 +45,8 @@ def interval_of(size: Any, symbols: Mapping[str, Interval]) -> Interval:
             return _quotient(*parts)
         case Mod() if parts[1].low >= 0:
             dividend, divisor = parts
-            return Interval(
-                0, min(divisor.high - 1, dividend.high if dividend.low >= 0 else math.inf)
-            )
+            greatest = dividend.high if dividend.low >= 0 else math.inf
+            return Interval(0, min(divisor.high - 1, greatest))
     return _EVERYTHING
 
 

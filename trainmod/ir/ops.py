@@ -72,6 +72,7 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 
 def reduce(op: Primitive, x: Value, axes: Iterable[int]) -> Value:
+    """Reduce `axes`, each of which is kept with size 1."""
     x = widen(x)
     kept = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] != 1}))
     return Value(op, [x], axes=kept) if kept else x
@@ -104,6 +105,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
 
 
 def with_rank(x: Value, rank: int) -> Value:
+    """Add leading axes of size 1, up to `rank`."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
@@ -128,6 +130,12 @@ def transpose(x: Value, perm: Iterable[int]) -> Value:
     return Value(prims.TRANSPOSE, [x], perm=order)
 
 
+def swaps_last_two(x: Value) -> bool:
+    """Whether `x` is the transpose of a matrix, or of each in a batch."""
+    last = x.rank - 1
+    return x.op is prims.TRANSPOSE and x["perm"] == (*range(last - 1), last, last - 1)
+
+
 def move_axis(x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     order.insert(destination % x.rank, order.pop(source))
@@ -148,15 +156,20 @@ def concat(xs: Sequence[Value], axis: int) -> Value:
 
 
 def pad(x: Value, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Value:
-    """A fixed negative amount crops."""
-    grow = []
-    for axis, pair in enumerate(pads):
-        cuts = [-min(size, 0) if dims.is_static(size) else 0 for size in dims.shape_of(pair)]
-        x = slice_(x, axis, cuts[0], x.shape[axis] - sum(cuts))
-        grow.append(dims.shape_of((pair[0] + cuts[0], pair[1] + cuts[1])))
-    if all(pair == (0, 0) for pair in grow):
+    """Add `(before, after)` entries to each axis. A fixed negative amount crops."""
+    added = []
+    for axis, (before, after) in enumerate(pads):
+        cut_before, cut_after = _fixed_crop(before), _fixed_crop(after)
+        x = slice_(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
+        added.append(dims.shape_of((before + cut_before, after + cut_after)))
+    if all(pair == (0, 0) for pair in added):
         return x
-    return Value(prims.PAD, [x], pads=tuple(grow), value=value)
+    return Value(prims.PAD, [x], pads=tuple(added), value=value)
+
+
+def _fixed_crop(padding: Dim) -> Dim:
+    padding = dims.dim(padding)
+    return max(-padding, 0) if dims.is_static(padding) else 0
 
 
 def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: float = 0) -> Value:
@@ -165,11 +178,12 @@ def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: float = 0) -> 
 
 
 def check(index: Value, size: Dim) -> Value:
+    """`index` as int64. The run fails unless all of it is in [0, size)."""
     return Value(prims.CHECK, [cast(index, INT)], size=dims.dim(size))
 
 
 def take(x: Value, index: Value, axis: int) -> Value:
-    """The index may have any rank, as in `numpy.take`."""
+    """Pick entries of `axis` by an index of any rank, as `numpy.take` does."""
     axis %= x.rank
     taken = Value(prims.TAKE, [x, reshape(index, (dims.numel(index.shape),))], axis=axis)
     return reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
@@ -188,5 +202,5 @@ def add_rows(x: Value, index: Value, source: Value) -> Value:
     return Value(prims.ADD_ROWS, [x, index, source])
 
 
-def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+def matmul(a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
     return Value(prims.MATMUL, [a, b], transpose_a=transpose_a, transpose_b=transpose_b)

@@ -17,7 +17,7 @@ from trainmod.ir.windows import (
     with_spare_window,
 )
 
-# Up to here a window's taps are separate tensors that play a knockout, in vectorised steps.
+# Up to here a window's taps are separate tensors that are compared in pairs, in vectorised steps.
 _MOST_TAPS_UNROLLED = 9
 
 
@@ -25,38 +25,39 @@ def _least(x: Value) -> float:
     return -math.inf if x.dtype == FLOAT else -(2**63)
 
 
-def _winner(taps: list[Value]) -> Value:
+def _maximum_of(taps: list[Value]) -> Value:
     half = len(taps) // 2
-    return ops.maximum(_winner(taps[:half]), _winner(taps[half:])) if half else taps[0]
+    return ops.maximum(_maximum_of(taps[:half]), _maximum_of(taps[half:])) if half else taps[0]
 
 
-def _shares(taps: list[Value], gradient: Value) -> list[Value]:
+def _tap_gradients(taps: list[Value], gradient: Value) -> list[Value]:
+    """Give each entry of `gradient` to the greatest tap, and zero to the others."""
     half = len(taps) // 2
     if not half:
         return [gradient]
-    first, second = _winner(taps[:half]), _winner(taps[half:])
+    first, second = _maximum_of(taps[:half]), _maximum_of(taps[half:])
     second_wins = (first < second) | ops.unary(prims.ISNAN, second)
     later, earlier = ops.where(second_wins, gradient, 0.0), ops.where(second_wins, 0.0, gradient)
-    return _shares(taps[:half], earlier) + _shares(taps[half:], later)
+    return _tap_gradients(taps[:half], earlier) + _tap_gradients(taps[half:], later)
 
 
 def maximum(x: Value, windows: Windows) -> Value:
     if windows.taps <= _MOST_TAPS_UNROLLED:
-        rows = _winner(unfold_taps(to_rows(x), windows, _least(x)))
+        rows = _maximum_of(unfold_taps(to_rows(x), windows, _least(x)))
     else:
         rows = ops.reduce(prims.AMAX, unfold(to_rows(x), windows, _least(x)), [2])
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 
-def _winning_tap(x: Value, windows: Windows) -> Value:
+def _argmax_tap(x: Value, windows: Windows) -> Value:
     return ops.argmax(unfold(to_rows(x), windows, _least(x)), 2)
 
 
 def positions(x: Value, windows: Windows) -> Value:
     """The pixel that each maximum came from."""
     first_taps = ops.along(ops.arange(windows.count) * windows.taps, 1, 4)
-    table = ops.reshape(windows.sources()[0], (-1,))
-    rows = ops.take(table, _winning_tap(x, windows) + first_taps, 0)
+    table = ops.reshape(windows.sources().pixel, (-1,))
+    rows = ops.take(table, _argmax_tap(x, windows) + first_taps, 0)
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 
@@ -64,10 +65,10 @@ def maximum_gradient(gradient: Value, x: Value, windows: Windows) -> Value:
     rows = to_rows(gradient)
     batch, count, channels = rows.shape
     if windows.taps <= _MOST_TAPS_UNROLLED:
-        shares = _shares(unfold_taps(to_rows(x), windows, _least(x)), rows)
-        joined = ops.concat([with_spare_window(share, windows) for share in shares], 1)
+        gradients = _tap_gradients(unfold_taps(to_rows(x), windows, _least(x)), rows)
+        joined = ops.concat([with_spare_window(part, windows) for part in gradients], 1)
         patches = ops.reshape(joined, (batch, windows.taps, -1, channels))
         return from_rows(fold(patches, windows, taps_first=True), x.shape)
-    won = ops.eq(_winning_tap(x, windows), ops.along(ops.arange(windows.taps), 2, 4))
+    won = ops.eq(_argmax_tap(x, windows), ops.along(ops.arange(windows.taps), 2, 4))
     patches = ops.where(won, ops.reshape(rows, (batch, count, 1, channels)), 0.0)
     return from_rows(fold(with_spare_window(patches, windows), windows), x.shape)

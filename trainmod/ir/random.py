@@ -20,6 +20,7 @@ def state() -> Value:
 
 
 def advanced_state() -> Value:
+    """The state after a step. Its last two entries count steps, 24 bits in each."""
     counted = state() + ops.constant([0, 0, 1, 0], FLOAT)
     carry = ops.floor(ops.slice_(counted, 0, 2, 1) * (1 / _WORD))
     return counted + carry * ops.constant([0, 0, -_WORD, 1], FLOAT)
@@ -31,6 +32,7 @@ def uniform(key: int, shape: dims.Shape, coarse: bool) -> Value:
 
 
 def expand(draw: Value) -> Value:
+    """Compute a `uniform` in the other primitives."""
     count = dims.numel(draw.shape)
     if not draw["coarse"]:
         return ops.reshape(_words(draw, count) * (1 / _WORD), draw.shape)

@@ -64,14 +64,15 @@ def _drawn(bounds: dims.Bounds, traced: Mapping[str, int]) -> dict[str, Array]:
     sizes = {}
     for position, (name, (least, greatest)) in enumerate(bounds.items()):
         # Each choice of dimensions is at its least once, with the others as they were traced.
-        corners = np.where(np.arange(256) >> position % 8 & 1, least, traced[name])
-        own, shared = generator.choice(_some_of(least, greatest), (2, _MOST_POINTS // 4))
+        is_least = (np.arange(256) >> (position % 8)) & 1
+        corners = np.where(is_least, least, traced[name])
+        own, shared = generator.choice(_likely_sizes(least, greatest), (2, _MOST_POINTS // 4))
         shared = alike.setdefault(traced[name], shared).clip(least, greatest)
         sizes[name] = np.concatenate([own, shared, corners])
     return sizes
 
 
-def _some_of(least: int, greatest: int | None) -> list[int]:
+def _likely_sizes(least: int, greatest: int | None) -> list[int]:
     greatest = greatest or max(_OPEN_END, least)
     sizes = {*range(least, least + 24), greatest - 1, greatest}
     sizes |= {2**bit + more for bit in range(5, 21) for more in (0, 1)}

@@ -16,21 +16,8 @@ from trainmod.ir.value import Value
 
 
 def size_conditions(roots: Sequence[Value], bounds: dims.Bounds) -> list[Extent]:
-    margins: list[dims.Dim] = []
-    for value in walk(roots):
-        margins += value.shape
-        if value.op is prims.SLICE:
-            axis, start = value["axis"], value["start"]
-            end = start + (value.shape[axis] - 1) * value["step"] + 1
-            margins += (start, value.inputs[0].shape[axis] - end)
-        elif value.op is prims.PAD:
-            margins += (size for pair in value["pads"] for size in pair)
-        elif value.op is prims.TOPK:
-            margins.append(value.inputs[0].shape[-1] - value.shape[-1])
-        elif value.op in (prims.AMAX, prims.AMIN):
-            margins += (value.inputs[0].shape[axis] - 1 for axis in value["axes"])
-        elif value.op is prims.ARGMAX:
-            margins.append(value.inputs[0].shape[value["axis"]] - 1)
+    """List the conditions that `bounds` do not already ensure."""
+    margins = [margin for value in walk(roots) for margin in (*value.shape, *_margins(value))]
     samples = Samples(bounds)
     conditions: list[Extent] = []
     for margin in dict.fromkeys(dims.shape_of(margins)):
@@ -41,3 +28,20 @@ def size_conditions(roots: Sequence[Value], bounds: dims.Bounds) -> list[Extent]
             constant, rest = margin.as_coeff_Add()
             conditions.append(("<=", -int(constant), dims.to_extent(rest)))
     return conditions
+
+
+def _margins(value: Value) -> list[dims.Dim]:
+    """The sizes that must not be negative for `value` to exist, besides its shape."""
+    match value:
+        case Value(prims.SLICE, [x], {"axis": axis, "start": start, "count": count, "step": step}):
+            end = start + (count - 1) * step + 1
+            return [start, x.shape[axis] - end]
+        case Value(prims.PAD, _, {"pads": pads}):
+            return [size for pair in pads for size in pair]
+        case Value(prims.TOPK, [x], {"count": count}):
+            return [x.shape[-1] - count]
+        case Value(prims.AMAX | prims.AMIN, [x], {"axes": axes}):
+            return [x.shape[axis] - 1 for axis in axes]
+        case Value(prims.ARGMAX, [x], {"axis": axis}):
+            return [x.shape[axis] - 1]
+    return []

@@ -8,10 +8,29 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.value import INT, Value
+
+
+class Sources(NamedTuple):
+    """What each window reads."""
+
+    # [windows, taps]: the pixel under each tap, or one past the last pixel for padding.
+    pixel: Value
+    reads_padding: bool
+
+
+class Readers(NamedTuple):
+    """The window and the tap that read each pixel, as [pixels, most readers of one]."""
+
+    window: Value
+    tap: Value
+    used: Value
+    # Whether any entry of `used` may be false.
+    has_gaps: bool
 
 
 @dataclass(frozen=True)
@@ -44,11 +63,12 @@ class Windows:
 
     def overhang(self) -> dims.Shape:
         """How far the last window reaches past each axis's end; negative if it stops short."""
-        return dims.shape_of(
-            (self.places[i] - 1) * self.stride[i] + (self.kernel[i] - 1) * self.dilation[i]
-            + 1 - self.padding[i] - self.image[i]
-            for i in range(len(self.image))
-        )  # fmt: skip
+        overhangs = []
+        for axis, size in enumerate(self.image):
+            last_start = (self.places[axis] - 1) * self.stride[axis] - self.padding[axis]
+            span = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+            overhangs.append(last_start + span - size)
+        return dims.shape_of(overhangs)
 
     def _grid(self, axis: int, outer: dims.Dim, inner: dims.Dim) -> tuple[Value, Value]:
         rank = len(self.image)
@@ -57,46 +77,34 @@ class Windows:
             ops.along(ops.arange(inner), rank + axis, 2 * rank),
         )
 
-    def sources(self) -> tuple[Value, bool]:
-        """[windows, taps]: the pixel under each tap, or one past the last pixel for padding.
-
-        Also whether any tap may lie in the padding.
-        """
+    def sources(self) -> Sources:
+        """Find the pixel under each tap of each window."""
         pixel, inside = ops.constant(0, INT), ops.constant(True)
         for axis, size in enumerate(self.image):
             place, tap = self._grid(axis, self.places[axis], self.kernel[axis])
-            at = place * self.stride[axis] + tap * self.dilation[axis]
-            at = at - self.padding[axis]
+            at = place * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis]
             inside = inside & ((at >= 0) & (at < size))
             pixel = pixel * size + at
         padded = any(self.padding) or any(not dims.is_static(n) or n > 0 for n in self.overhang())
         pixel = ops.where(inside, pixel, dims.numel(self.image)) if padded else pixel
-        return ops.reshape(pixel, (self.count, self.taps)), padded
+        return Sources(ops.reshape(pixel, (self.count, self.taps)), padded)
 
-    def readers(self) -> tuple[Value, Value, Value, bool]:
-        """[pixels, most readers]: the window and tap that read each pixel, and whether they do.
-
-        Also whether any entry may be unused.
-        """
+    def readers(self) -> Readers:
+        """Find the taps that read each pixel: the inverse of `sources`."""
         window, tap, used = ops.constant(0, INT), ops.constant(0, INT), ops.constant(True)
         for axis, size in enumerate(self.image):
             stride, dilation, kernel = self.stride[axis], self.dilation[axis], self.kernel[axis]
             # The taps that reach one pixel are `period` apart.
             common = math.gcd(stride, dilation)
             period = stride // common
-            pixel, turn = self._grid(axis, size, -(-kernel // period))
+            pixel, turn = self._grid(axis, size, dims.ceil_div(kernel, period))
             at = pixel + self.padding[axis]
             first = _modulo(ops.trunc_div(at, common) * pow(dilation // common, -1, period), period)
             this_tap = first + turn * period
             start = at - this_tap * dilation
             place = ops.trunc_div(start, stride)
-            for condition in (
-                this_tap < kernel,
-                start >= 0,
-                ops.eq(place * stride, start),
-                place < self.places[axis],
-            ):
-                used = used & condition
+            used = used & (this_tap < kernel) & (start >= 0)
+            used = used & ops.eq(place * stride, start) & (place < self.places[axis])
             window = window * self.places[axis] + place
             tap = tap * kernel + this_tap
         tiles = self.kernel == self.stride and max(self.dilation) == 1
@@ -105,7 +113,7 @@ class Windows:
         window, tap, used = (
             ops.reshape(ops.expand(v, used.shape), shape) for v in (window, tap, used)
         )
-        return window, tap, used, gaps
+        return Readers(window, tap, used, gaps)
 
 
 def _modulo(x: Value, n: int) -> Value:
@@ -118,6 +126,7 @@ def to_rows(x: Value) -> Value:
 
 
 def from_rows(rows: Value, shape: dims.Shape) -> Value:
+    """Undo `to_rows`, to give a tensor of `shape`."""
     return ops.move_axis(ops.reshape(rows, (shape[0], *shape[2:], shape[1])), -1, 1)
 
 
@@ -125,8 +134,10 @@ def unfold(rows: Value, windows: Windows, fill: float = 0.0) -> Value:
     """[batch, pixels, channels] to [batch, windows, taps, channels]."""
     if windows.is_pointwise:
         return ops.reshape(rows, (*rows.shape[:2], 1, rows.shape[2]))
-    index, padded = windows.sources()
-    return ops.take(ops.pad_axis(rows, 1, 0, int(padded), fill), index, 1)
+    index, reads_padding = windows.sources()
+    if reads_padding:
+        rows = _with_spare_row(rows, fill)
+    return ops.take(rows, index, 1)
 
 
 def unfold_planes(x: Value, windows: Windows) -> Value:
@@ -148,15 +159,22 @@ def unfold_planes(x: Value, windows: Windows) -> Value:
 
 def unfold_taps(rows: Value, windows: Windows, fill: float = 0.0) -> list[Value]:
     """`unfold`, as one [batch, windows, channels] for each tap."""
-    index, padded = windows.sources()
-    rows = ops.pad_axis(rows, 1, 0, int(padded), fill)
+    index, reads_padding = windows.sources()
+    if reads_padding:
+        rows = _with_spare_row(rows, fill)
     columns = (ops.reshape(ops.slice_(index, 1, tap, 1), (-1,)) for tap in range(windows.taps))
     return [ops.take(rows, column, 1) for column in columns]
 
 
+def _with_spare_row(rows: Value, fill: float) -> Value:
+    return ops.pad_axis(rows, axis=1, before=0, after=1, value=fill)
+
+
 def with_spare_window(rows: Value, windows: Windows) -> Value:
-    """`fold` reads zeros from one more window. They are cheapest to add before the taps are."""
-    return rows if windows.is_pointwise else ops.pad_axis(rows, 1, 0, int(windows.readers()[3]))
+    """Add the window of zeros that `fold` reads in gaps. That is cheapest before the taps exist."""
+    if windows.is_pointwise or not windows.readers().has_gaps:
+        return rows
+    return _with_spare_row(rows, 0)
 
 
 def fold(patches: Value, windows: Windows, *, taps_first: bool = False) -> Value:

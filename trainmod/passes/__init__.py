@@ -32,7 +32,7 @@ class Target:
 
 
 def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
-    """Every graph of a program, ready for a lowering."""
+    """Run the passes on every graph of a program, to make each ready for a lowering."""
     for graph in graphs:
         observe("trace", graph)
     early = [expand_draws, simplify, absorb_scale_and_shift, pool_first]
@@ -48,8 +48,8 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         group_small_factors,
         stage_long_sums,
     ]
-    for passes in (early, late):
-        graphs = _fold_together([_run(passes, graph) for graph in graphs])
+    graphs = _fold_together([_run(early, graph) for graph in graphs])
+    graphs = _fold_together([_run(late, graph) for graph in graphs])
     return [schedule_masks_early(graph) for graph in graphs]
 
 

@@ -14,6 +14,7 @@ from trainmod.passes.checked import graph_pass, has_channels_first
 
 @graph_pass(requires=[has_channels_first])
 def absorb_scale_and_shift(graph: Graph) -> Graph:
+    """Rewrite `conv(x, w) * s + b` as `conv(x, w * s, b)`, where only `x` varies."""
     uses = graph.uses()
     varying = graph.dependents(prims.INPUT, prims.STATE, prims.SIZE, prims.ARANGE)
     # The old values that are, or have now become, a frozen convolution.
@@ -26,7 +27,8 @@ def absorb_scale_and_shift(graph: Graph) -> Graph:
             case Value(prims.ADD | prims.MUL, [y, vector]) if y in frozen and uses[y] == 1:
                 if vector not in varying and vector.shape == (1, y.shape[1], 1, 1):
                     frozen.add(old)
-                    return (_shifted if old.op is prims.ADD else _scaled)(*new.inputs)
+                    absorb = _shifted if old.op is prims.ADD else _scaled
+                    return absorb(*new.inputs)
         return None
 
     return graph.rewrite(rule)

@@ -35,11 +35,8 @@ def graph_pass(
 
         @functools.wraps(rewrite)
         def run(graph: Graph, /, *args: Options.args, **kwargs: Options.kwargs) -> Graph:
-            for condition in requires if _is_checking() else ():
-                if not condition(graph):
-                    raise MalformedGraphError(
-                        f"{name} requires that the graph {condition.__name__}"
-                    )
+            if _is_checking():
+                _check_requirements(name, graph, requires)
             try:
                 result = rewrite(graph, *args, **kwargs)
             except ValueError as error:  # from a shape rule
@@ -71,12 +68,21 @@ def _is_checking() -> bool:
     return os.environ.get("TRAINMOD_CHECK_PASSES", "") not in ("", "0")
 
 
+def _check_requirements(
+    name: str, graph: Graph, conditions: Sequence[Callable[[Graph], bool]]
+) -> None:
+    for condition in conditions:
+        if not condition(graph):
+            raise MalformedGraphError(f"{name} requires that the graph {condition.__name__}")
+
+
 def _check(graph: Graph, before: Graph | None, removed: Collection[Primitive]) -> None:
     verify(graph, sound=set(before or ()))
     if left := {value.op.name for value in graph if value.op in removed}:
         raise MalformedGraphError(f"the graph still has {', '.join(sorted(left))}")
     if before is not None:
-        old, new = ([example_type(x) for x in each.results] for each in (before, graph))
+        old = [example_type(x) for x in before.results]
+        new = [example_type(x) for x in graph.results]
         if old != new:
             raise MalformedGraphError(f"the results were {old}, and are {new}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,7 +23,10 @@ _LARGEST_TABLE = 1 << 20
 
 @graph_pass(requires=[has_no_twins])
 def fold_constants(graph: Graph) -> Graph:
-    """`graph` must join every graph that shares the constants."""
+    """Replace what is computed from constants alone by its value.
+
+    `graph` must join every graph that shares the constants.
+    """
     uses = graph.uses()
     known: dict[Value, Array] = {}
     weights: set[Value] = set()
@@ -36,12 +40,7 @@ def fold_constants(graph: Graph) -> Graph:
         if not old.inputs or not all(x in known for x in old.inputs) or not _is_static(old):
             return None
         sources = [x for x in old.inputs if x in weights]
-        if sources:
-            smaller = _bytes(old) <= sum(map(_bytes, sources))
-            replaces = all(uses[x] == 1 for x in sources)
-            if not smaller or not (replaces or _bytes(old) <= _SMALL):
-                return None
-        elif math.prod(old.shape) > max(_LARGEST_TABLE, *(math.prod(x.shape) for x in old.inputs)):
+        if not _is_worth_storing(old, sources, uses):
             return None
         array = known[old] = apply(old, [known[x] for x in old.inputs], {})
         if old.op is prims.EXPAND:
@@ -54,6 +53,16 @@ def fold_constants(graph: Graph) -> Graph:
         return Value(prims.CONSTANT, array=array, name=None, is_weight=old in weights)
 
     return graph.rewrite(rule)
+
+
+def _is_worth_storing(value: Value, weights: Sequence[Value], uses: Mapping[Value, int]) -> bool:
+    """Whether folding `value`, which reads these `weights`, leaves the file about as small."""
+    if not weights:
+        largest_input = max(math.prod(x.shape) for x in value.inputs)
+        return bool(math.prod(value.shape) <= max(_LARGEST_TABLE, largest_input))
+    is_no_larger = _bytes(value) <= sum(map(_bytes, weights))
+    replaces_them = all(uses[x] == 1 for x in weights)
+    return is_no_larger and (replaces_them or _bytes(value) <= _SMALL)
 
 
 def _bytes(value: Value) -> int:

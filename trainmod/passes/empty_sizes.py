@@ -19,7 +19,7 @@ from trainmod.ir.samples import Samples
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass, has_no_placeholders
 
-_FRAGILE = prims.REDUCTIONS | {
+_FAIL_WHEN_EMPTY = prims.REDUCTIONS | {
     prims.MATMUL,
     prims.SOFTMAX,
     prims.LOG_SOFTMAX,
@@ -34,7 +34,10 @@ _FRAGILE = prims.REDUCTIONS | {
 
 @graph_pass(requires=[has_no_placeholders])
 def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence[Extent]) -> Graph:
-    """`bounds` and `conditions` say which sizes a batch may have."""
+    """Pad each operand that may be empty to one entry, and slice the result back.
+
+    `bounds` and `conditions` say which sizes a batch may have.
+    """
     if not bounds:
         return graph
     samples = Samples(bounds)
@@ -49,9 +52,13 @@ def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence
 
     def rule(value: Value) -> Value | None:
         sizes = [size for x in (value, *value.inputs) for size in x.shape]
-        if value.op not in _FRAGILE or 0 in sizes or all(missing(size) == 0 for size in sizes):
+        if (
+            value.op not in _FAIL_WHEN_EMPTY
+            or 0 in sizes
+            or all(missing(size) == 0 for size in sizes)
+        ):
             return None
-        fill = int(value.op is prims.PROD)
+        fill = 1 if value.op is prims.PROD else 0
         inputs = [ops.pad(x, [(0, missing(n)) for n in x.shape], fill) for x in value.inputs]
         grown = {name: value[name] for name in ("count", "places") if name in value.attrs}
         attrs = value.attrs | dims.with_sizes(grown, lambda size: size + missing(size))

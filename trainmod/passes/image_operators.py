@@ -1,4 +1,4 @@
-"""Convolutions and max pools: the runtime's own kernels where frozen, products where trained.
+"""Expand trained convolutions and max pools, and leave frozen ones to the runtime's kernels.
 
 A runtime packs a convolution's weight once, so it would never see an update. Expanded, the forward
 pass also shares its windows with the backward pass.
@@ -18,7 +18,10 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass(removes=[prims.MAX_POOL_GRADIENT])
 def expand_image_operators(graph: Graph) -> Graph:
-    """For a graph whose constants are folded, so that a frozen weight is a constant."""
+    """Write each trained convolution, max pool and its gradient as gathers and products.
+
+    Constants must be folded already, so that a frozen weight is a constant.
+    """
     trained = graph.dependents(prims.STATE)
 
     def rule(new: Value, old: Value) -> Value | None:
@@ -38,13 +41,15 @@ def expand_image_operators(graph: Graph) -> Graph:
 
 
 def _as_constant(x: Value) -> Value:
-    """A tensor of one repeated number, such as a new bias, is held as that number."""
+    """Write out a tensor of one repeated number, such as a new bias, which folding does not."""
     return x if x.scalar is None else ops.constant(np.full(x.shape, x.scalar, x.dtype))
 
 
 def _expand(value: Value) -> Value:
-    last = value["channels_last"]
-    x, *weights = (ops.move_axis(v, -1, 1) if last and v.rank == 4 else v for v in value.inputs)
+    channels_last = value["channels_last"]
+    x, *weights = (
+        ops.move_axis(v, -1, 1) if channels_last and v.rank == 4 else v for v in value.inputs
+    )
     windows = Windows(
         image=x.shape[2:],
         places=value["places"],
@@ -59,4 +64,4 @@ def _expand(value: Value) -> Value:
         y = y + ops.along(bias[0], 1, 4) if bias else y
     else:
         y = pooling.maximum(x, windows)
-    return ops.move_axis(y, 1, -1) if last else y
+    return ops.move_axis(y, 1, -1) if channels_last else y

@@ -6,6 +6,8 @@ normalisation after it work in either order, and the next convolution transposes
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from trainmod.ir import dims, ops
@@ -17,39 +19,25 @@ from trainmod.passes.checked import graph_pass
 Perm = tuple[int, ...]
 
 
-def axis_groups(old: dims.Shape, new: dims.Shape) -> list[tuple[list[int], list[int]]] | None:
-    """Which axes of `old` a reshape turns into which of `new`. Axes of size 1 are left out."""
-    olds, news = ([axis for axis, size in enumerate(s) if size != 1] for s in (old, new))
-    groups = []
-    while olds and news:
-        a, b = [olds.pop(0)], [news.pop(0)]
-        while (have := dims.numel(old[i] for i in a)) != (want := dims.numel(new[i] for i in b)):
-            group, rest = (a, olds) if dims.example_of(have) < dims.example_of(want) else (b, news)
-            if not rest:
-                return None
-            group.append(rest.pop(0))
-        groups.append((a, b))
-    return None if olds or news else groups
-
-
 @graph_pass()
 def sink_transposes(graph: Graph) -> Graph:
-    graph = graph.replace(lambda new: _sink(new))
+    """Move each transpose past the operators after it, and fold one that follows a product."""
+    graph = graph.replace(_sink)
     uses = graph.uses()
 
     def into_product(new: Value, old: Value) -> Value | None:
         match new:
             case Value(prims.TRANSPOSE, [Value(prims.MATMUL, [a, b], flips)]):
-                if swaps_last_two(new) and uses[old.inputs[0]] == 1:
-                    return ops.matmul(b, a, not flips["transpose_b"], not flips["transpose_a"])
+                if ops.swaps_last_two(new) and uses[old.inputs[0]] == 1:
+                    return ops.matmul(
+                        b,
+                        a,
+                        transpose_a=not flips["transpose_b"],
+                        transpose_b=not flips["transpose_a"],
+                    )
         return None
 
     return graph.rewrite(into_product)
-
-
-def swaps_last_two(value: Value) -> bool:
-    last = value.rank - 1
-    return value.op is prims.TRANSPOSE and value["perm"] == (*range(last - 1), last, last - 1)
 
 
 def _sink(value: Value) -> Value | None:
@@ -81,35 +69,34 @@ def _inverse(perm: Perm) -> Perm:
     return tuple(int(axis) for axis in np.argsort(perm))
 
 
+def _transposed_entries(values: Sequence[Value]) -> int:
+    return sum(dims.example_of(dims.numel(x.shape)) for x in values if x.op is prims.TRANSPOSE)
+
+
 def _through_elementwise(value: Value) -> Value | None:
-    """In the layout of one input, if no more data is transposed that way than now."""
-
-    def transposed(inputs: list[Value] | tuple[Value, ...]) -> int:
-        return sum(dims.example_of(dims.numel(x.shape)) for x in inputs if x.op is prims.TRANSPOSE)
-
-    for leader in value.inputs:
-        if leader.op is not prims.TRANSPOSE or (
-            value.op is not prims.CONCAT and leader.shape != value.shape
-        ):
+    """Compute `value` in the layout of one input, if no more data is transposed that way."""
+    is_concat = value.op is prims.CONCAT
+    for operand in value.inputs:
+        is_broadcast = not is_concat and operand.shape != value.shape
+        if operand.op is not prims.TRANSPOSE or is_broadcast:
             continue
-        perm = leader["perm"]
+        perm = operand["perm"]
         inputs = [ops.transpose(ops.with_rank(x, value.rank), _inverse(perm)) for x in value.inputs]
-        if 2 * transposed(inputs) > transposed(value.inputs):
-            continue
-        attrs = {"axis": perm[value["axis"]]} if value.op is prims.CONCAT else value.attrs
-        return ops.transpose(Value(value.op, inputs, **attrs), perm)
+        if 2 * _transposed_entries(inputs) <= _transposed_entries(value.inputs):
+            attrs = {"axis": perm[value["axis"]]} if is_concat else value.attrs
+            return ops.transpose(Value(value.op, inputs, **attrs), perm)
     return None
 
 
 def _through_reshape(source: Value, perm: Perm, shape: dims.Shape) -> Value | None:
-    """Possible when the axes that are merged are neighbours in `source` too."""
-    groups = axis_groups(tuple(source.shape[axis] for axis in perm), shape)
+    """Reshape `source` before it is transposed, if the merged axes are neighbours in it too."""
+    groups = dims.axis_groups(tuple(source.shape[axis] for axis in perm), shape)
     if groups is None:
         return None
-    rank_of = {axis: i for i, axis in enumerate(a for a, n in enumerate(source.shape) if n != 1)}
+    long_axes = [axis for axis, size in enumerate(source.shape) if size != 1]
     placed = []
     for old, new in groups:
-        places = [rank_of[perm[axis]] for axis in old]
+        places = [long_axes.index(perm[axis]) for axis in old]
         if places != list(range(places[0], places[0] + len(places))):
             return None
         placed.append((places[0], new))

@@ -12,14 +12,18 @@ from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.checked import graph_pass
 
 _LONGEST_RUN = 8192
+_SHORTEST_RUN = 64
 
 
 @graph_pass()
 def stage_long_sums(graph: Graph) -> Graph:
-    def rule(new: Value) -> Value | None:
-        if new.op not in (prims.SUM, prims.MEAN) or new.dtype != FLOAT:
-            return None
-        return ops.reshape(_staged(new.op, new.inputs[0], new["axes"]), new.shape)
+    """Split each long float sum or mean into one over blocks, and one over their results."""
+
+    def rule(value: Value) -> Value | None:
+        match value:
+            case Value(prims.SUM | prims.MEAN, [x], {"axes": axes}) if value.dtype == FLOAT:
+                return ops.reshape(_staged(value.op, x, axes), value.shape)
+        return None
 
     return graph.replace(rule)
 
@@ -29,7 +33,8 @@ def _staged(op: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     if math.prod(lengths) <= _LONGEST_RUN:
         return ops.reduce(op, x, axes)
     if len(axes) > 1:
-        outer = max(n for n in range(1, len(axes)) if n == 1 or math.prod(lengths[n:]) >= 64)
+        splits = [n for n in range(1, len(axes)) if math.prod(lengths[n:]) >= _SHORTEST_RUN]
+        outer = max(splits, default=1)
         return _staged(op, _staged(op, x, axes[outer:]), axes[:outer])
     axis, size = axes[0], x.shape[axes[0]]
     divisors = (n for n in range(math.isqrt(lengths[0]), 1, -1) if dims.divides(n, size))

@@ -15,6 +15,7 @@ from trainmod.passes.checked import graph_pass, has_channels_first
 
 @graph_pass(requires=[has_channels_first])
 def pool_first(graph: Graph) -> Graph:
+    """Rewrite `max_pool(relu(x + bias))` as `relu(max_pool(x) + bias)`, and its gradient too."""
     uses = graph.uses()
     differentiated = {_relu_differentiated_by(value) for value in graph}
     # For each ReLU that has moved: what the pool now reads, and the ReLU of the pool's result.

@@ -10,4 +10,5 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass(removes=[prims.UNIFORM])
 def expand_draws(graph: Graph) -> Graph:
+    """Replace each `uniform` by integer arithmetic on the random state."""
     return graph.replace(lambda x: random.expand(x) if x.op is prims.UNIFORM else None)

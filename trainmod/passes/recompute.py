@@ -14,7 +14,10 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass()
 def recompute_gelu(graph: Graph) -> Graph:
-    """The result must be simplified, to share the factors."""
+    """Give a weight gradient's product `x * normal_cdf(x)` in place of the saved `gelu(x)`.
+
+    The result must be simplified, to share the factors.
+    """
     differentiated: set[Value] = set()
     for value in graph:
         match value:
@@ -23,10 +26,10 @@ def recompute_gelu(graph: Graph) -> Graph:
     multiplied: set[Value] = set()
 
     def operand(new: Value, old: Value, is_weight_gradient: bool) -> Value:
-        match gelu := _unshaped(old):
+        match gelu := _before_reshape(old):
             case Value(prims.GELU, [x], {"approximate": False}) if x in differentiated:
                 if gelu in multiplied and is_weight_gradient:
-                    (x,) = _unshaped(new).inputs
+                    (x,) = _before_reshape(new).inputs
                     return ops.reshape(x * ops.normal_cdf(x), old.shape)
                 multiplied.add(gelu)
         return new
@@ -40,5 +43,5 @@ def recompute_gelu(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _unshaped(value: Value) -> Value:
+def _before_reshape(value: Value) -> Value:
     return value.inputs[0] if value.op is prims.RESHAPE else value

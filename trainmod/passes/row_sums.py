@@ -1,4 +1,4 @@
-"""An embedding's gradient without a scatter into its whole table, which would copy the table.
+"""Compute an embedding's gradient without a scatter into its whole table, which would copy it.
 
 It is not a product with a one-hot matrix, which would spread one row's infinity to all as NaN.
 """
@@ -16,6 +16,7 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass()
 def expand_row_sums(graph: Graph) -> Graph:
+    """Replace an `add_rows` of a few rows to a table of zeros by a gather of their sums."""
     return graph.replace(lambda new: _expand(*new.inputs) if new.op is prims.ADD_ROWS else None)
 
 

@@ -17,10 +17,10 @@ def schedule_masks_early(graph: Graph) -> Graph:
     A max pool's masks take a byte an entry, and the windows that they come from take four.
     """
     # The position of the value that it follows, and how closely.
-    turns: dict[Value, tuple[int, int]] = {}
+    order: dict[Value, tuple[int, int]] = {}
     for position, value in enumerate(graph):
-        turns[value] = position, 0
+        order[value] = position, 0
         if value.op in _MAKE_MASKS and all(x.shape == value.shape for x in value.inputs):
-            leader, delay = max(turns[x] for x in value.inputs)
-            turns[value] = leader, delay + 1
-    return Graph(graph.results, tuple(sorted(graph, key=turns.__getitem__)))
+            last_input, delay = max(order[x] for x in value.inputs)
+            order[value] = last_input, delay + 1
+    return Graph(graph.results, tuple(sorted(graph, key=lambda value: order[value])))

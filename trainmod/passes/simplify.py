@@ -1,37 +1,40 @@
-"""Local identities, and the merging of values that are computed alike."""
+"""Apply local identities, and merge the values that are computed alike."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
+from trainmod.ir.primitive import with_size
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass
-from trainmod.passes.layout import axis_groups, swaps_last_two
 
 _MOVES = {prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.SLICE}
 
 
 @graph_pass()
 def simplify(graph: Graph) -> Graph:
+    """Simplify each value until no identity applies, and eliminate common subexpressions."""
     seen: dict[Hashable, Value] = {}
-    settled: dict[Value, Value] = {}
+    done: dict[Value, Value] = {}
 
-    def settle(value: Value) -> Value:
-        """A rule may build several new values, each of which may simplify or merge in turn."""
-        if value not in settled:
-            current = value.with_inputs([settle(x) for x in value.inputs])
+    def canonical(value: Value) -> Value:
+        """Simplify and merge `value`, and in turn each value that an identity builds for it."""
+        if value not in done:
+            current = value.with_inputs([canonical(x) for x in value.inputs])
             simpler = _simpler(current)
-            result = seen.setdefault(_key(current), current) if simpler is None else settle(simpler)
-            settled[value] = settled[result] = result
-        return settled[value]
+            result = (
+                seen.setdefault(_key(current), current) if simpler is None else canonical(simpler)
+            )
+            done[value] = done[result] = result
+        return done[value]
 
-    return graph.replace(settle)
+    return graph.replace(canonical)
 
 
 def _key(value: Value) -> Hashable:
@@ -63,10 +66,14 @@ def _simpler(value: Value) -> Value | None:
             return ops.transpose(x, perm)
         case Value(prims.TRANSPOSE, [Value(prims.EXPAND, [x])], {"perm": perm}):
             return ops.expand(ops.transpose(x, perm), value.shape)
-        case Value(prims.MATMUL, [a, b], flips) if swaps_last_two(a):
-            return ops.matmul(a.inputs[0], b, not flips["transpose_a"], flips["transpose_b"])
-        case Value(prims.MATMUL, [a, b], flips) if swaps_last_two(b):
-            return ops.matmul(a, b.inputs[0], flips["transpose_a"], not flips["transpose_b"])
+        case Value(prims.MATMUL, [Value(prims.TRANSPOSE, [x]) as a, b]) if ops.swaps_last_two(a):
+            return ops.matmul(
+                x, b, transpose_a=not value["transpose_a"], transpose_b=value["transpose_b"]
+            )
+        case Value(prims.MATMUL, [a, Value(prims.TRANSPOSE, [x]) as b]) if ops.swaps_last_two(b):
+            return ops.matmul(
+                a, x, transpose_a=value["transpose_a"], transpose_b=not value["transpose_b"]
+            )
         case Value(prims.TAKE, [x, Value(prims.CONSTANT, [], {"array": index, "name": None})]):
             if len(index) and (np.diff(index) == 1).all():
                 return ops.slice_(x, value["axis"], int(index[0]), len(index))
@@ -103,14 +110,16 @@ def _padded_axis(pad: Value) -> int | None:
 
 
 def _joined(first: Value, second: Value) -> Value | None:
-    """The gradients of two slices that meet are their concatenation."""
+    """Add two zero-padded tensors that meet, such as slices' gradients, by concatenating them."""
     axis = _padded_axis(first)
     if axis is None or axis != _padded_axis(second) or first["value"] or second["value"]:
         return None
-    before, (meeting, after) = first["pads"][axis][0], second["pads"][axis]
-    if before + first.inputs[0].shape[axis] != meeting:
+    (head,), (tail,) = first.inputs, second.inputs
+    head_start, _ = first["pads"][axis]
+    tail_start, after = second["pads"][axis]
+    if head_start + head.shape[axis] != tail_start:
         return None
-    return ops.pad_axis(ops.concat([first.inputs[0], second.inputs[0]], axis), axis, before, after)
+    return ops.pad_axis(ops.concat([head, tail], axis), axis, head_start, after)
 
 
 def _reshape(value: Value, x: Value) -> Value | None:
@@ -120,29 +129,29 @@ def _reshape(value: Value, x: Value) -> Value | None:
         whole, rows = x.inputs[0], value.shape[0]
         merged = ops.reshape(whole, (whole.shape[0] * rows, *value.shape[1:]))
         return ops.slice_(merged, 0, x["start"] * rows, rows)
-    if x.op is not prims.EXPAND or (groups := axis_groups(x.shape, value.shape)) is None:
+    return _reshape_before_expand(value, x) if x.op is prims.EXPAND else None
+
+
+def _reshape_before_expand(value: Value, x: Value) -> Value | None:
+    """Reshape what `x` expands, unless that merges a repeated axis with one that is not."""
+    groups = dims.axis_groups(x.shape, value.shape)
+    if groups is None:
         return None
     small, shape = x.inputs[0], list(value.shape)
     for old, new in groups:
-        repeated = {small.shape[axis] == 1 for axis in old}
-        if len(repeated) > 1:
+        is_repeated = [small.shape[axis] == 1 for axis in old]
+        if all(is_repeated):
+            for axis in new:
+                shape[axis] = 1
+        elif any(is_repeated):
             return None
-        for axis in new if True in repeated else ():
-            shape[axis] = 1
     return ops.expand(ops.reshape(small, shape), value.shape)
 
 
 def _is_one_step(x: Value) -> bool:
-    """`sequence[t]`. A loop's steps can share one reshape, and so can those that are stacked."""
+    """Whether `x` is `sequence[t]`. A loop's steps can share one reshape of the sequence."""
     is_first_axis = x.op is prims.SLICE and x["axis"] == 0 and x.shape[0] == 1
     return is_first_axis and x.inputs[0].op not in (prims.TRANSPOSE, prims.EXPAND, prims.PAD)
-
-
-def _is_stack(x: Value) -> bool:
-    """What `_stack` makes."""
-    joined = x.inputs[0]
-    is_joined = joined.op is prims.CONCAT and joined["axis"] == 0
-    return is_joined and all(part.shape == x.shape[1:] for part in joined.inputs)
 
 
 def _stack(value: Value) -> Value | None:
@@ -155,29 +164,31 @@ def _stack(value: Value) -> Value | None:
 
 
 def _slice(value: Value, x: Value) -> Value | None:
-    axis, start, step = value["axis"], value["start"], value["step"]
-    count = value.shape[axis]
-    if x.op is prims.SLICE and x["axis"] == axis:
-        return ops.slice_(
-            x.inputs[0], axis, x["start"] + start * x["step"], count, step * x["step"]
-        )
-    if x.op is prims.EXPAND:
-        small = x.inputs[0]
-        part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
-        return ops.expand(part, value.shape)
-    if x.op is prims.RESHAPE and axis == 0 and count == step == 1 and _is_stack(x):
-        parts = x.inputs[0].inputs
-        return ops.reshape(parts[start], value.shape) if dims.is_static(start) else None
-    if x.op is prims.CONCAT and x["axis"] == axis:
-        parts = x.inputs
-    elif x.op is prims.PAD and _padded_axis(x) == axis:
-        margins = (
-            ops.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), x["value"], x.dtype)
-            for size in x["pads"][axis]
-        )
-        parts = (next(margins), x.inputs[0], next(margins))
-    else:
-        return None
+    axis, start, count, step = value["axis"], value["start"], value["count"], value["step"]
+    match x:
+        case Value(prims.SLICE, [whole]) if x["axis"] == axis:
+            return ops.slice_(whole, axis, x["start"] + start * x["step"], count, step * x["step"])
+        case Value(prims.EXPAND, [small]):
+            part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
+            return ops.expand(part, value.shape)
+        case Value(prims.RESHAPE, [Value(prims.CONCAT, parts, {"axis": 0})]):  # from `_stack`
+            is_one_step = axis == 0 and count == step == 1 and dims.is_static(start)
+            if is_one_step and all(part.shape == x.shape[1:] for part in parts):
+                return ops.reshape(parts[start], value.shape)
+        case Value(prims.CONCAT, parts) if x["axis"] == axis:
+            return _slice_of_one_part(value, parts)
+        case Value(prims.PAD, [inner]) if _padded_axis(x) == axis:
+            before, after = (
+                ops.full(with_size(x.shape, axis, size), x["value"], x.dtype)
+                for size in x["pads"][axis]
+            )
+            return _slice_of_one_part(value, [before, inner, after])
+    return None
+
+
+def _slice_of_one_part(value: Value, parts: Sequence[Value]) -> Value | None:
+    """Take `value`, a slice of `parts` joined, from the one part that holds it, if one does."""
+    axis, start, count, step = value["axis"], value["start"], value["count"], value["step"]
     for part in parts:
         if not dims.is_static(start, count, part.shape[axis]):
             break

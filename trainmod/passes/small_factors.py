@@ -14,14 +14,15 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass()
 def group_small_factors(graph: Graph) -> Graph:
+    """Rewrite `(large * small) * factor` as `large * (small * factor)`."""
     uses = graph.uses()
 
     def rule(new: Value, old: Value) -> Value | None:
         if old.op is not prims.MUL or old.dtype != FLOAT:
             return None
-        for side in (0, 1):
-            inner, factor = new.inputs[side], new.inputs[1 - side]
-            if inner.op is not prims.MUL or inner.shape != new.shape or uses[old.inputs[side]] > 1:
+        a, b = new.inputs
+        for inner, factor, old_inner in ((a, b, old.inputs[0]), (b, a, old.inputs[1])):
+            if inner.op is not prims.MUL or inner.shape != new.shape or uses[old_inner] > 1:
                 continue
             large, small = sorted(inner.inputs, key=_entries, reverse=True)
             if any(1e-6 < abs(x.scalar or 0) < 1e6 for x in (small, factor)):

@@ -14,12 +14,13 @@ from trainmod.passes.checked import graph_pass
 # XNNPACK's widest kernels compute this many columns at once, needed or not.
 _COLUMNS = 32
 # The multiply-adds that take as long as it does to pack or transpose one element.
-_MOVE = 30
+_MOVE_COST = 30
 _DEEP = 8192
 
 
 @graph_pass()
 def orient_products(graph: Graph, sizes: Sizes) -> Graph:
+    """Put each matrix product in the form that XNNPACK runs fastest."""
     return graph.replace(lambda x: _orient(x, sizes) if x.op is prims.MATMUL else None)
 
 
@@ -29,46 +30,56 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     XNNPACK reads the left side as it lies, and packs the right on each call unless it is constant.
     """
     a, b = value.inputs
-    flip_a, flip_b = value["transpose_a"], value["transpose_b"]
+    transpose_a, transpose_b = value["transpose_a"], value["transpose_b"]
     *_, rows, columns = sizes.shape(value)
-    inner = a.shape[-2 if flip_a else -1]
+    inner = a.shape[-2] if transpose_a else a.shape[-1]
     depth = sizes.bound(inner)
     if inner == 1:
-        return (_swap(a) if flip_a else a) * (_swap(b) if flip_b else b)
-    if value.rank == 2 and not flip_b and (piece := _piece(inner, rows)):
-        left = ops.reshape(a, (-1, piece, a.shape[1]) if flip_a else (a.shape[0], -1, piece))
-        left = ops.transpose(left, (0, 2, 1) if flip_a else (1, 0, 2))
+        return (_transposed(a) if transpose_a else a) * (_transposed(b) if transpose_b else b)
+    if value.rank == 2 and not transpose_b and (piece := _piece_length(inner, rows)):
+        if transpose_a:
+            left = ops.transpose(ops.reshape(a, (-1, piece, a.shape[1])), (0, 2, 1))
+        else:
+            left = ops.transpose(ops.reshape(a, (a.shape[0], -1, piece)), (1, 0, 2))
         parts = ops.matmul(left, ops.reshape(b, (inner // piece, piece, b.shape[1])))
         return ops.reshape(reductions.total(ops.reduce(prims.SUM, parts, [0]), sizes), value.shape)
 
-    def cost(left_flipped: bool, right: Value, m: int, n: int) -> int:
+    def cost(right: Value, m: int, n: int, *, transposes_left: bool) -> int:
         padded = n + -n % _COLUMNS
-        packed = right.op is prims.CONSTANT and right.rank == 2
-        moved = left_flipped * m * depth + (not packed) * padded * depth
-        return m * padded * depth + _MOVE * moved
+        moved = m * depth if transposes_left else 0
+        if not _is_packed_once(right):
+            moved += padded * depth
+        return m * padded * depth + _MOVE_COST * moved
 
-    turned = cost(not flip_b, a, columns, rows) + _MOVE * rows * columns * (min(rows, columns) > 1)
-    if turned < 0.8 * cost(flip_a, b, rows, columns):
-        return _swap(_product(b, a, not flip_b, not flip_a))
-    return _product(a, b, flip_a, flip_b)
+    as_written = cost(b, rows, columns, transposes_left=transpose_a)
+    swapped = cost(a, columns, rows, transposes_left=not transpose_b)
+    if min(rows, columns) > 1:  # the result has to be transposed back
+        swapped += _MOVE_COST * rows * columns
+    if swapped < 0.8 * as_written:
+        return _transposed(_product(b, a, not transpose_b, not transpose_a))
+    return _product(a, b, transpose_a, transpose_b)
 
 
-def _piece(depth: dims.Dim, rows: int) -> int | None:
+def _piece_length(depth: dims.Dim, rows: int) -> int | None:
     """The length of the pieces to sum a very deep product in. XNNPACK would leave the cache."""
     if not dims.is_static(depth) or depth < _DEEP:
         return None
     return next((n for n in range(512, max(2 * rows, 127), -1) if depth % n == 0), None)
 
 
-def _swap(x: Value) -> Value:
+def _is_packed_once(right: Value) -> bool:
+    return right.op is prims.CONSTANT and right.rank == 2
+
+
+def _transposed(x: Value) -> Value:
     return ops.move_axis(x, -1, -2)
 
 
-def _product(a: Value, b: Value, flip_a: bool, flip_b: bool) -> Value:
-    product = ops.matmul(_swap(a) if flip_a else a, b, False, flip_b)
-    if b.op is prims.CONSTANT and b.rank == 2:
-        return Value(own.LINEAR, product.inputs, transpose_b=flip_b, bounds=None)
+def _product(a: Value, b: Value, transpose_a: bool, transpose_b: bool) -> Value:
+    product = ops.matmul(_transposed(a) if transpose_a else a, b, transpose_b=transpose_b)
+    if _is_packed_once(b):
+        return Value(own.LINEAR, product.inputs, transpose_b=transpose_b, bounds=None)
     if product.rank > 3:
         left, right = (ops.reshape(x, (-1, *x.shape[-2:])) for x in product.inputs)
-        return ops.reshape(ops.matmul(left, right, False, flip_b), product.shape)
+        return ops.reshape(ops.matmul(left, right, transpose_b=transpose_b), product.shape)
     return product
