@@ -23,8 +23,14 @@ from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 
-_PRIMITIVES = {"+": "add", "*": "mul", "//": "floordiv", "%": "mod"}
-_PRIMITIVES |= {"max": "sym_max", "min": "sym_min"}
+_SIZE_OPERATORS = {
+    "+": "add",
+    "*": "mul",
+    "//": "floordiv",
+    "%": "mod",
+    "max": "sym_max",
+    "min": "sym_min",
+}
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 _EVERY_OUTPUT = -1
 
@@ -54,19 +60,24 @@ class Store:
         return self._blocks[key][1]
 
     def constant(self, array: Array) -> int:
-        block, constants = self._block(array), self.pte.constants
-        if self._constants.setdefault(id(block), len(constants)) == len(constants):
-            constants.append(block)
+        """Store `array` among the constants, and return its index."""
+        block = self._block(array)
+        if id(block) not in self._constants:
+            self._constants[id(block)] = len(self.pte.constants)
+            self.pte.constants.append(block)
         return self._constants[id(block)]
 
     def key(self, array: Array) -> str:
+        """Store `array` as named data, which a delegate reads, and return its name."""
         block = self._block(array)
         key = self._keys.setdefault(id(block), weight_names.numbered(len(self._keys)))
         self.pte.named[key] = block
         return key
 
     def payload(self, data: bytes) -> int:
-        if self._payloads.setdefault(data, len(self.pte.payloads)) == len(self.pte.payloads):
+        """Store a delegate's payload, and return its index."""
+        if data not in self._payloads:
+            self._payloads[data] = len(self.pte.payloads)
             self.pte.payloads.append(data)
         return self._payloads[data]
 
@@ -103,12 +114,7 @@ class Emitter:
 
         self._inputs = [self.tensor(x) for x in inputs]
         self._read_symbols(inputs)
-        serves = dict.fromkeys(steps, 0)
-        for position, result in enumerate(results):
-            serves[result] |= 1 << position
-        for value in reversed(steps):
-            for x in value.inputs:
-                serves[x] |= serves[value]
+        serves = _results_served(steps, results)
         for value, call in calls.items():
             if isinstance(call, Node):
                 self._call_node(call, value, serves[value])
@@ -116,10 +122,11 @@ class Emitter:
                 self._call_kernel(call, value, serves[value])
 
     def plan(self, name: str, outputs: Sequence[int]) -> Table:
-        operators = [
-            dict(zip(("name", "overload"), operator.partition(".")[::2], strict=True))
-            for operator in self._operators
-        ]
+        """Build the plan of all that has been emitted."""
+        operators = []
+        for operator in self._operators:
+            base, _, overload = operator.partition(".")
+            operators.append({"name": base, "overload": overload})
         return ours.make_plan(
             name,
             self._values,
@@ -136,6 +143,7 @@ class Emitter:
         self._emit("aten::copy_", [buffer, self.tensor(value), self._argument(False), buffer])
 
     def state(self, fqn: str) -> int:
+        """The index among the plan's values of a weight or buffer."""
         if ("state", fqn) not in self._known:
             array, (index, offset) = self._store.state[fqn], self._store.slots[fqn]
             tensor = _tensor(array.shape, array.dtype, (ours.STATE, offset), fqn)
@@ -143,13 +151,13 @@ class Emitter:
         return self._known["state", fqn]
 
     def tensor(self, value: Value) -> int:
+        """The index among the plan's values of `value`, which is declared on first use."""
         if value.op is prims.STATE:
             return self.state(value["name"])
         root, static = memory.origin(value), dims.is_static(*value.shape)
         place, shape = self._places.get(value), self._sizes.shape(value)
-        index = (
-            self._store.constant(root["array"]) if root.op is prims.CONSTANT and static else None
-        )
+        is_stored = root.op is prims.CONSTANT and static
+        index = self._store.constant(root["array"]) if is_stored else None
         # A tensor of fixed shape is only a description of memory, which any equal one can serve as.
         key: Hashable = (place, index, shape, value.dtype) if static else value
         name = ours.input_name(value["name"]) if value.op is prims.INPUT else None
@@ -163,7 +171,7 @@ class Emitter:
         return self._known[key]
 
     def _declare_weight_under(self, view: Value) -> None:
-        """A view has no first values of its own, so the plan must also list the whole weight."""
+        """List the whole weight that `view` is part of, as a view has no first values itself."""
         while view.op is not prims.STATE:
             view = view.inputs[0]
         self.state(view["name"])
@@ -190,6 +198,7 @@ class Emitter:
         return self._known[key]
 
     def _read_symbols(self, inputs: Sequence[Value]) -> None:
+        """Emit the instructions that read each dynamic size from the inputs."""
         for x in inputs:
             for axis, size in enumerate(x.shape):
                 symbol = dims.to_extent(size)
@@ -204,9 +213,10 @@ class Emitter:
         if isinstance(extent, int):
             return self._argument(extent)
         if isinstance(extent, tuple) and ("size", extent) not in self._known:
-            operands = [self._extent(operand) for operand in extent[1:]]
+            operation, left, right = extent
+            operands = [self._extent(left), self._extent(right)]
             self._known["size", extent] = result = self._add("Int", {"value": 0})
-            self._emit(f"executorch_prim::{_PRIMITIVES[extent[0]]}.Scalar", [*operands, result])
+            self._emit(f"executorch_prim::{_SIZE_OPERATORS[operation]}.Scalar", [*operands, result])
         return self._known["size", extent]
 
     def _emit(self, operator: str, args: list[int], serves: int = _EVERY_OUTPUT) -> None:
@@ -218,11 +228,10 @@ class Emitter:
         args = [self._argument(argument) for argument in (*kernel.args, value)]
         if "::" in kernel.name:
             self._emit(kernel.name, args, serves)
-        else:  # an ATen kernel also takes a place for what it returns
-            returned = (
-                self._argument([value.inputs[1], value]) if value.op is own.TOPK_INTO else args[-1]
-            )
-            self._emit(f"aten::{kernel.name}", [*args, returned], serves)
+            return
+        # An ATen kernel also takes a place for what it returns.
+        returned = [value.inputs[1], value] if value.op is own.TOPK_INTO else value
+        self._emit(f"aten::{kernel.name}", [*args, self._argument(returned)], serves)
 
     def _call_node(self, node: Node, value: Value, serves: int) -> None:
         keys = tuple(self._store.key(weight["array"]) for weight in node.weights)
@@ -242,6 +251,17 @@ class Emitter:
         call = {"index": self._known[identity], "args": args}
         self._instructions.append({"instr_args": ("DelegateCall", call)})
         self.serves.append(serves)
+
+
+def _results_served(steps: Sequence[Value], results: Sequence[Value]) -> dict[Value, int]:
+    """For each step, a bit for each result that is computed from it."""
+    serves = dict.fromkeys(steps, 0)
+    for position, result in enumerate(results):
+        serves[result] |= 1 << position
+    for value in reversed(steps):
+        for x in value.inputs:
+            serves[x] |= serves[value]
+    return serves
 
 
 def _computes(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""A bias and a clamp done inside the product or convolution before them."""
+"""Fuse a bias and a clamp into the product or convolution before them."""
 
 from __future__ import annotations
 
@@ -14,31 +14,39 @@ from trainmod.passes.checked import graph_pass
 
 @graph_pass()
 def fuse_layers(graph: Graph) -> Graph:
+    """Rewrite `clamp(product + bias)`, or either half of it, as one XNNPACK node."""
     uses = graph.uses()
 
-    def only_use(old: Value) -> bool:
-        return uses[old] == 1 and (old.op is not prims.RESHAPE or only_use(old.inputs[0]))
+    def is_used_once(old: Value) -> bool:
+        return uses[old] == 1 and (old.op is not prims.RESHAPE or is_used_once(old.inputs[0]))
 
     def rule(value: Value, old: Value) -> Value | None:
         if value.op not in (prims.ADD, prims.CLAMP):
             return None
         for position, operand in enumerate(value.inputs):
-            product = operand.inputs[0] if operand.op is prims.RESHAPE else operand
-            if (
-                product.op in (prims.MATMUL, own.LINEAR, own.XNN_CONV)
-                and product.attrs.get("bounds") is None
-                and operand.shape == value.shape
-                and only_use(old.inputs[position])
-            ):
-                if value.op is prims.CLAMP:
-                    fused = _with_bounds(product, value["low"], value["high"])
-                else:
-                    fused = _with_bias(product, value.inputs[1 - position])
-                if fused is not None:
-                    return ops.reshape(fused, value.shape)
+            product = _before_reshape(operand)
+            is_broadcast = operand.shape != value.shape
+            if is_broadcast or not _is_unclamped_product(product):
+                continue
+            if not is_used_once(old.inputs[position]):
+                continue
+            if value.op is prims.CLAMP:
+                fused = _with_bounds(product, value["low"], value["high"])
+            else:
+                fused = _with_bias(product, bias=value.inputs[1 - position])
+            if fused is not None:
+                return ops.reshape(fused, value.shape)
         return None
 
     return graph.rewrite(rule)
+
+
+def _before_reshape(x: Value) -> Value:
+    return x.inputs[0] if x.op is prims.RESHAPE else x
+
+
+def _is_unclamped_product(x: Value) -> bool:
+    return x.op in (prims.MATMUL, own.LINEAR, own.XNN_CONV) and x.attrs.get("bounds") is None
 
 
 def _as_layer(
@@ -59,12 +67,13 @@ def _with_bias(product: Value, bias: Value) -> Value | None:
     width = product.shape[-1]
     if len(product.inputs) > 2 or bias.shape[-1:] != (width,) or dims.numel(bias.shape) != width:
         return None
-    fixed = bias.inputs[0] if bias.op is prims.RESHAPE else bias
+    x, weight = product.inputs
+    source = _before_reshape(bias)
     # A bias is packed with its weight: both once, or both on every call.
-    if (fixed.op is prims.CONSTANT) != (
-        product.op is own.XNN_CONV or product.inputs[1].op is prims.CONSTANT
-    ):
+    weight_is_constant = product.op is own.XNN_CONV or weight.op is prims.CONSTANT
+    bias_is_constant = source.op is prims.CONSTANT
+    if bias_is_constant != weight_is_constant:
         return None
-    if fixed.op is prims.CONSTANT:
-        return _as_layer(product, (*product.inputs, ops.constant(fixed["array"].reshape(-1))))
-    return _as_layer(product, (*product.inputs, ops.reshape(bias, (width,))))
+    if bias_is_constant:
+        return _as_layer(product, (x, weight, ops.constant(source["array"].reshape(-1))))
+    return _as_layer(product, (x, weight, ops.reshape(bias, (width,))))

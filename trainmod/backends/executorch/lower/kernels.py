@@ -1,4 +1,8 @@
-"""What runs each operator: an XNNPACK node where one is faster and as exact, else a kernel."""
+"""What runs each operator: an XNNPACK node where one is faster and as exact, else a kernel.
+
+A new primitive needs a case in `_kernel`, or a row in `_BINARY_KERNELS`; a unary one that has
+ATen's name needs neither. A case in `_faster_node` then moves its large tensors to XNNPACK.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,16 @@ from typing import Any
 from trainmod.backends.executorch.lower import own_primitives as own
 from trainmod.backends.executorch.lower.memory import offset_in_input
 from trainmod.backends.executorch.lower.sizes import Sizes
-from trainmod.backends.executorch.lower.xnnpack import KEEP_DIMS, MAX_RANK, TRANSPOSE_WEIGHTS, Node
+from trainmod.backends.executorch.lower.xnnpack import (
+    KEEP_DIMS,
+    MAX_CONCAT,
+    MAX_RANK,
+    TRANSPOSE_WEIGHTS,
+    Node,
+)
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
+from trainmod.ir.primitive import DType
 from trainmod.ir.value import BOOL, FLOAT, Value
 
 
@@ -70,6 +81,7 @@ _BINARY_KERNELS = {
 
 
 def choose(value: Value, sizes: Sizes) -> Node | Kernel:
+    """Choose what computes `value`."""
     if value.op is prims.SLICE and offset_in_input(value) is not None:
         return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
     node = _required_node(value)
@@ -83,19 +95,18 @@ def _required_node(value: Value) -> Node | None:
     bounds = value.attrs.get("bounds")
     match value.op, value.inputs:
         case prims.MATMUL, [a, b]:
-            return Node(
-                "BatchMatMul", (a, b), {"flags": TRANSPOSE_WEIGHTS if value["transpose_b"] else 0}
-            )
+            flags = TRANSPOSE_WEIGHTS if value["transpose_b"] else 0
+            return Node("BatchMatMul", (a, b), {"flags": flags})
         case own.LINEAR, [x, *rest]:
             fields = {"flags": 0 if value["transpose_b"] else TRANSPOSE_WEIGHTS}
             if all(weight.op is prims.CONSTANT for weight in rest):
-                return Node("FullyConnected", (x,), fields, rest, bounds)
-            return Node("FullyConnected", value.inputs, fields, (), bounds)
+                return Node("FullyConnected", (x,), fields, weights=rest, bounds=bounds)
+            return Node("FullyConnected", value.inputs, fields, bounds=bounds)
         case own.XNN_CONV, [x, weight, *bias]:
             groups = value["groups"]
             channels = {"group_in": weight.shape[3], "group_out": weight.shape[0] // groups}
             window = _window(value, weight.shape[1:3]) | channels | {"groups": groups}
-            return Node("Conv", (x,), window, (weight, *bias), bounds)
+            return Node("Conv", (x,), window, weights=(weight, *bias), bounds=bounds)
         case own.RAW_MAX_POOL, [x]:
             return Node("MaxPool", (x,), _window(value, value["kernel"]))
         case own.MASK_TO_BOOL, [x]:
@@ -111,12 +122,25 @@ def _required_node(value: Value) -> Node | None:
 
 def _window(value: Value, kernel: tuple[int, int]) -> dict[str, Any]:
     (top, bottom), (left, right) = value["padding"]
-    names = ("height", "width", "stride_h", "stride_w", "dilation_h", "dilation_w")
-    fields = dict(zip(names, (*kernel, *value["stride"], *value["dilation"]), strict=True))
-    return fields | {"top": top, "right": right, "bottom": bottom, "left": left}
+    height, width = kernel
+    stride_h, stride_w = value["stride"]
+    dilation_h, dilation_w = value["dilation"]
+    return {
+        "height": height,
+        "width": width,
+        "stride_h": stride_h,
+        "stride_w": stride_w,
+        "dilation_h": dilation_h,
+        "dilation_w": dilation_w,
+        "top": top,
+        "right": right,
+        "bottom": bottom,
+        "left": left,
+    }
 
 
 def _faster_node(value: Value) -> Node | None:
+    """The node that computes a large `value` in place of its kernel, if there is one."""
     if value.dtype != FLOAT or value.rank > MAX_RANK:
         return None
     match value.op, value.inputs:
@@ -136,7 +160,7 @@ def _faster_node(value: Value) -> Node | None:
             return Node("Copy", (x,))
         case prims.TRANSPOSE, [x]:
             return Node("Transpose", (x,), {"num_dims": x.rank, "perm": value["perm"]})
-        case prims.CONCAT, xs if len(xs) <= 5:
+        case prims.CONCAT, xs if len(xs) <= MAX_CONCAT:
             return Node(f"Concat{len(xs)}", xs, {"axis": value["axis"]})
         case prims.PAD, [x] if all(dims.is_static(*pair) for pair in value["pads"]):
             before, after = zip(*value["pads"], strict=True)
@@ -147,13 +171,13 @@ def _faster_node(value: Value) -> Node | None:
                 # A size of 0 takes the whole axis.
                 offsets = tuple(start if i == axis else 0 for i in range(x.rank))
                 counts = tuple(value.shape[i] if i == axis else 0 for i in range(x.rank))
-                return Node(
-                    "Slice", (x,), {"num_dims": x.rank, "offsets": offsets, "sizes": counts}
-                )
+                fields = {"num_dims": x.rank, "offsets": offsets, "sizes": counts}
+                return Node("Slice", (x,), fields)
     return None
 
 
 def _kernel(value: Value) -> Kernel:
+    """The call of ExecuTorch's own kernel, with arguments in the order of its schema."""
     attrs = value.attrs
     match value.op, value.inputs:
         case prims.SIZE, _:
@@ -169,8 +193,8 @@ def _kernel(value: Value) -> Kernel:
         case prims.GELU, [x]:
             return Kernel("gelu.out", (x, "tanh" if attrs["approximate"] else "none"))
         case prims.CLAMP, [x]:
-            bounds = [None if math.isinf(attrs[end]) else attrs[end] for end in ("low", "high")]
-            return Kernel("clamp.out", (x, *bounds)) if bounds != [None] * 2 else _copy(x)
+            low, high = (None if math.isinf(end) else end for end in (attrs["low"], attrs["high"]))
+            return _copy(x) if low is None and high is None else Kernel("clamp.out", (x, low, high))
         case (prims.ADD | prims.SUB) as op, [a, b]:
             return Kernel(f"{op}.out", (a, b, 1), in_place=True)
         case op, [a, b] if op in _BINARY_KERNELS:
@@ -210,8 +234,7 @@ def _kernel(value: Value) -> Kernel:
             return Kernel("cat.out", (list(xs), attrs["axis"]))
         case prims.PAD, [x]:
             pads = tuple(size for pair in reversed(attrs["pads"]) for size in pair)
-            kind = float if x.dtype == FLOAT else bool if x.dtype == BOOL else int
-            return Kernel("constant_pad_nd.out", (x, pads, kind(attrs["value"])))
+            return Kernel("constant_pad_nd.out", (x, pads, _number(attrs["value"], x.dtype)))
         case own.LOOKUP, [table, index]:
             return Kernel("embedding.out", (table, index, -1, False, False))
         case prims.TAKE, [x, index]:
@@ -222,6 +245,13 @@ def _kernel(value: Value) -> Kernel:
             name = "scatter_add.out" if attrs["add"] else "scatter.src_out"
             return Kernel(name, (x, attrs["axis"], index, source), in_place=True)
     raise NotImplementedError(f"{value.op} is not a primitive that ExecuTorch can run")
+
+
+def _number(x: float, dtype: DType) -> float:
+    """`x` as the Python type that a kernel expects with a tensor of `dtype`."""
+    if dtype == FLOAT:
+        return float(x)
+    return bool(x) if dtype == BOOL else int(x)
 
 
 def _copy(x: Value) -> Kernel:

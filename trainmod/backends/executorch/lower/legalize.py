@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from trainmod.backends.executorch.lower import own_primitives as own
 from trainmod.backends.executorch.lower.memory import is_contiguous
 from trainmod.backends.executorch.lower.sizes import Sizes
+from trainmod.backends.executorch.lower.xnnpack import MAX_CONCAT
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
@@ -19,14 +19,14 @@ from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.checked import graph_pass, has_no_placeholders
 
 
-def empty(shape: dims.Shape, dtype: ops.DType) -> Value:
+def _uninitialised(shape: dims.Shape, dtype: ops.DType) -> Value:
     """Memory that nothing writes."""
     return Value(own.EMPTY, shape=shape, dtype=dtype)
 
 
 @graph_pass(requires=[has_no_placeholders])
 def drop_empty_tensors(graph: Graph) -> Graph:
-    """XNNPACK refuses a tensor of no elements, and some kernels divide by its size."""
+    """Compute nothing on a tensor of no elements: XNNPACK refuses it, and kernels divide by 0."""
     return graph.replace(_without_empty_tensors)
 
 
@@ -40,7 +40,7 @@ def fit_kernels(graph: Graph) -> Graph:
 
 @graph_pass()
 def clamp_sigmoids(graph: Graph, sizes: Sizes) -> Graph:
-    """XNNPACK's sigmoid is NaN for huge arguments, long after it has reached 0 or 1."""
+    """Clamp a sigmoid's argument. XNNPACK's is NaN for huge ones, long after it is 0 or 1."""
 
     def rule(value: Value) -> Value | None:
         if value.op is prims.SIGMOID and sizes.suits_xnnpack(value):
@@ -55,7 +55,7 @@ def _without_empty_tensors(value: Value) -> Value | None:
         if value.op in (prims.INPUT, prims.STATE):
             return None
         if dims.is_static(*value.shape):
-            return empty(value.shape, value.dtype)
+            return _uninitialised(value.shape, value.dtype)
         return Value(own.FILL, shape=value.shape, dtype=value.dtype, value=0)
     if all(0 not in x.shape for x in value.inputs):
         return None
@@ -77,7 +77,7 @@ def _for_kernels(value: Value) -> Value | None:
         case prims.TRUNC_DIV, [a, b]:
             # The kernel that truncates goes through float64.
             floor = Value(own.FLOOR_DIVIDE, [a, b])
-            if _is_unsigned(a) and _is_unsigned(b):
+            if _is_nonnegative(a) and _is_nonnegative(b):
                 return floor
             inexact = ~ops.eq(floor * b, a)
             return floor + ((floor < 0) & inexact)
@@ -86,35 +86,43 @@ def _for_kernels(value: Value) -> Value | None:
             wider = ops.reshape(x, (*x.shape, 1))
             total = Value(prims.SUM, [wider], axes=(*value["axes"], x.rank))
             return ops.reshape(total, value.shape)
-        case prims.CONCAT, xs if len(xs) > 5 and value.dtype == FLOAT and not is_contiguous(value):
-            return _concat_by_fives(xs, value["axis"])
+        case prims.CONCAT, xs if len(xs) > MAX_CONCAT and value.dtype == FLOAT:
+            return None if is_contiguous(value) else _concat_in_stages(xs, value["axis"])
         case prims.PROD, [x]:
-            return functools.reduce(
-                lambda y, axis: ops.reduce(prims.PROD, y, [axis]), value["axes"], x
-            )
+            product: Value = x
+            for axis in value["axes"]:
+                product = ops.reduce(prims.PROD, product, [axis])
+            return product
         case prims.TOPK, [x]:
-            return Value(own.TOPK_INTO, [x, empty(value.shape, x.dtype)])
+            return Value(own.TOPK_INTO, [x, _uninitialised(value.shape, x.dtype)])
         case prims.ADD_ROWS, [x, index, source]:
             rows = ops.expand(ops.along(index, 0, 2), source.shape)
             return ops.scatter(x, rows, source, 0, add=True)
         case prims.CONV | prims.MAX_POOL, _:
-            return _window(value)
+            return _image_operator(value)
     return None
 
 
-def _is_unsigned(x: Value) -> bool:
-    if x.op in (prims.AND, prims.XOR, own.FLOOR_DIVIDE):
-        return (any if x.op is prims.AND else all)(map(_is_unsigned, reversed(x.inputs)))
-    return x.op is prims.ARANGE or (x.op is prims.CONSTANT and x["array"].min() >= 0)
+def _is_nonnegative(x: Value) -> bool:
+    match x:
+        case Value(prims.AND, [a, b]):  # a mask comes second, and settles it at once
+            return _is_nonnegative(b) or _is_nonnegative(a)
+        case Value(prims.XOR | own.FLOOR_DIVIDE, [a, b]):
+            return _is_nonnegative(b) and _is_nonnegative(a)
+        case Value(prims.CONSTANT, [], {"array": array}):
+            return bool(array.min() >= 0)
+    return x.op is prims.ARANGE
 
 
-def _concat_by_fives(xs: Sequence[Value], axis: int) -> Value:
+def _concat_in_stages(xs: Sequence[Value], axis: int) -> Value:
     while len(xs) > 1:
-        xs = [ops.concat(xs[start : start + 5], axis) for start in range(0, len(xs), 5)]
+        starts = range(0, len(xs), MAX_CONCAT)
+        xs = [ops.concat(xs[start : start + MAX_CONCAT], axis) for start in starts]
     return xs[0]
 
 
-def _window(value: Value) -> Value:
+def _image_operator(value: Value) -> Value:
+    """Put a convolution or max pool in XNNPACK's layout, with padding that it can do."""
     x, *weights = value.inputs
     window = dict(value.attrs)
     if not window.pop("channels_last"):
@@ -126,16 +134,15 @@ def _window(value: Value) -> Value:
     if dilated or not all(dims.is_static(*pair) for pair in value["padding"]):
         x = ops.pad(x, [(0, 0), *value["padding"], (0, 0)], 0 if weights else -math.inf)
         window["padding"] = ((0, 0), (0, 0))
-    y = (
-        Value(own.XNN_CONV, [x, *weights], bounds=None, **window)
-        if weights
-        else _max_pool(x, **window)
-    )
+    if weights:
+        y = Value(own.XNN_CONV, [x, *weights], bounds=None, **window)
+    else:
+        y = _max_pool(x, **window)
     return y if value["channels_last"] else ops.move_axis(y, 3, 1)
 
 
 def _max_pool(x: Value, kernel: tuple[int, int], **window: Any) -> Value:
-    """XNNPACK's maximum can lose a NaN. A window's sum, held to zero, is NaN just where one is."""
+    """Pool, and add back any NaN that XNNPACK loses: a window's sum clamped to zero keeps it."""
     channels = x.shape[3]
     ones = ops.constant(np.ones((channels, *kernel, 1), FLOAT))
     # The sum would also be NaN for an entry of minus infinity, unless a ReLU has ruled that out.

@@ -5,7 +5,6 @@ A float mask holds 1 for true and 0 for false, and NaN where a NaN was compared.
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -32,7 +31,7 @@ def as_bool(value: Value) -> Value:
     if value.op is not prims.LT and not any(map(_is_finite_number, (a, b))):
         # The difference of equal infinities would be NaN.
         a, b = (ops.clamp(x * 0.5, -_LARGEST, _LARGEST) for x in (a, b))
-    mask = raw(own.RAW_MAXIMUM, _compare(value.op, a, b), ops.constant(0, FLOAT))
+    mask = Value(own.RAW_MAXIMUM, [_compare(value.op, a, b), ops.constant(0, FLOAT)])
     return Value(own.MASK_TO_BOOL, [mask])
 
 
@@ -52,10 +51,6 @@ def _is_positive(x: Value) -> Value:
     return ops.unary(prims.CEIL, ops.clamp(x, 0, 1))
 
 
-def raw(op: Primitive, a: Value, b: Value) -> Value:
-    return Value(op, [a, b])
-
-
 class Selector:
     """`where`, exactly: a float's bits times the integer 0 or 1. Equal masks are made once."""
 
@@ -64,36 +59,45 @@ class Selector:
         self._kept: dict[tuple[Value, Value, bool], Value] = {}
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
-        terms = [
-            self._keep(x, condition, truth) for x, truth in ((a, True), (b, False)) if x.scalar != 0
-        ]
-        total = functools.reduce(functools.partial(raw, own.ADD_BITS), terms) if terms else a
+        """Compute `where(condition, a, b)`."""
+        if b.scalar == 0:
+            total = a if a.scalar == 0 else self._keep(a, condition, truth=True)
+        elif a.scalar == 0:
+            total = self._keep(b, condition, truth=False)
+        else:
+            terms = self._keep(a, condition, truth=True), self._keep(b, condition, truth=False)
+            total = Value(own.ADD_BITS, terms)
         return ops.expand(total, ops.broadcast_shapes(condition.shape, a.shape, b.shape))
 
     def _keep(self, x: Value, condition: Value, truth: bool) -> Value:
         """`x` where `condition` is `truth`, and 0 elsewhere."""
         if (others := self._kept.get((x, condition, not truth))) is not None:
-            return raw(own.SUB_BITS, x, others)
-        kept = self._kept[x, condition, truth] = raw(own.MUL_BITS, x, self._mask(condition, truth))
+            return Value(own.SUB_BITS, [x, others])
+        kept = Value(own.MUL_BITS, [x, self._mask(condition, truth)])
+        self._kept[x, condition, truth] = kept
         return kept
 
     def _mask(self, condition: Value, truth: bool) -> Value:
         """The integer 1 where `condition` is `truth`, and 0 elsewhere."""
         if (condition, truth) not in self._masks:
-            if condition.op is prims.NOT:
-                mask = self._mask(condition.inputs[0], not truth)
-            elif condition.op in (prims.AND, prims.OR):
-                needs_both = (condition.op is prims.AND) == truth
-                parts = [self._mask(x, truth) for x in condition.inputs]
-                mask = raw(own.MINIMUM_BITS if needs_both else own.MAXIMUM_BITS, *parts)
-            elif truth == _is_against_number(condition):
-                mask = raw(
-                    own.SUB_BITS, ops.constant(1, own.INT32), self._mask(condition, not truth)
-                )
-            else:
-                mask = _is_true(condition) if truth else _exceeds(*condition.inputs)
-            self._masks[condition, truth] = mask
+            self._masks[condition, truth] = self._new_mask(condition, truth)
         return self._masks[condition, truth]
+
+    def _new_mask(self, condition: Value, truth: bool) -> Value:
+        match condition:
+            case Value(prims.NOT, [x]):
+                return self._mask(x, not truth)
+            case Value(prims.AND | prims.OR, operands):
+                needs_both = (condition.op is prims.AND) == truth
+                parts = [self._mask(x, truth) for x in operands]
+                return Value(own.MINIMUM_BITS if needs_both else own.MAXIMUM_BITS, parts)
+        # One of the two masks is computed directly, and the other is its complement.
+        if _is_against_number(condition):
+            if not truth:
+                return _exceeds(*condition.inputs)
+        elif truth:
+            return _is_true(condition)
+        return Value(own.SUB_BITS, [ops.constant(1, own.INT32), self._mask(condition, not truth)])
 
 
 def _is_finite_number(x: Value) -> bool:
@@ -120,9 +124,10 @@ def _is_true(condition: Value) -> Value:
 
 
 def _is_not_zero(x: Value) -> Value:
-    """Without its sign, any other float's bits are a positive integer, NaN's too."""
-    return raw(own.MINIMUM_BITS, abs(x), ops.constant(1, own.INT32))
+    """The integer mask of `x != 0`. The bits of any other `abs(x)` are a positive integer."""
+    return Value(own.MINIMUM_BITS, [abs(x), ops.constant(1, own.INT32)])
 
 
 def nan_or_zero(x: Value) -> Value:
+    """NaN where `x` is NaN, and 0 elsewhere."""
     return ops.clamp(x, 0, 0)

@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmod.backends.executorch.format.ours import SCRATCH
 from trainmod.backends.executorch.lower import own_primitives as own
@@ -58,13 +59,10 @@ def offset_in_input(value: Value) -> int | None:
 
 
 def origin(value: Value) -> Value:
+    """The value that `value` is a whole view of, or else itself."""
     while value.op in (prims.RESHAPE, own.CHECKED):
         value = value.inputs[0]
     return value
-
-
-def copy(x: Value) -> Value:
-    return Value(own.COPY, [x])
 
 
 def schedule(inputs: Sequence[Value], graph: Graph) -> list[Value]:
@@ -91,7 +89,7 @@ def separate_results(graph: Graph) -> Graph:
             or offset_in_input(root) is not None
         )
         if fixed or root in claimed:
-            x = root = copy(x)
+            x = root = Value(own.COPY, [x])
         claimed.add(root)
         return x
 
@@ -106,41 +104,63 @@ def separate_results(graph: Graph) -> Graph:
 
 @dataclass(eq=False)
 class _Block:
+    """A run of memory that one tensor and its views share."""
+
     size: int = 0
     place: Place | None = None
     # The last step that touches it, or -1 for none.
-    last: int = -1
+    last_use: int = -1
+
+
+class _Slot(NamedTuple):
+    """Where in a block a value lies."""
+
+    block: _Block
+    offset: int
+
+
+class _Gap(NamedTuple):
+    start: int
+    size: int
+    freed_at: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
 
 
 class _Arena:
     """Hands out the smallest gap that fits; of equal ones the last freed, which is in cache."""
 
     def __init__(self) -> None:
-        self.end = START
-        self.gaps: list[tuple[int, int, int]] = []  # start, size and age, by start
-        self.clock = itertools.count()
+        self._end = START
+        self._gaps: list[_Gap] = []  # in order of start
+        self._clock = itertools.count()
 
-    def take(self, size: int) -> int:
-        fitting = [gap for gap in self.gaps if gap[1] >= size]
+    def allocate(self, size: int) -> int:
+        fitting = [gap for gap in self._gaps if gap.size >= size]
         if not fitting:
-            at_end = self.gaps and sum(self.gaps[-1][:2]) == self.end
-            start = self.gaps.pop()[0] if at_end else self.end
-            self.end = start + size
+            ends_in_gap = self._gaps and self._gaps[-1].end == self._end
+            start = self._gaps.pop().start if ends_in_gap else self._end
+            self._end = start + size
             return start
-        start, room, age = gap = min(fitting, key=lambda gap: (gap[1], -gap[2]))
-        position = self.gaps.index(gap)
-        self.gaps[position : position + 1] = [(start + size, room - size, age)] * (room > size)
-        return start
+        gap = min(fitting, key=lambda gap: (gap.size, -gap.freed_at))
+        position = self._gaps.index(gap)
+        if gap.size == size:
+            del self._gaps[position]
+        else:
+            self._gaps[position] = _Gap(gap.start + size, gap.size - size, gap.freed_at)
+        return gap.start
 
-    def release(self, start: int, size: int) -> None:
-        position = bisect.bisect(self.gaps, (start,))
-        if position < len(self.gaps) and self.gaps[position][0] == start + size:
-            size += self.gaps.pop(position)[1]
-        if position and sum(self.gaps[position - 1][:2]) == start:
+    def free(self, start: int, size: int) -> None:
+        end = start + size
+        position = bisect.bisect_left(self._gaps, start, key=lambda gap: gap.start)
+        if position < len(self._gaps) and self._gaps[position].start == end:
+            end = self._gaps.pop(position).end
+        if position > 0 and self._gaps[position - 1].end == start:
             position -= 1
-            start, before, _ = self.gaps.pop(position)
-            size += before
-        self.gaps.insert(position, (start, size, next(self.clock)))
+            start = self._gaps.pop(position).start
+        self._gaps.insert(position, _Gap(start, end - start, next(self._clock)))
 
 
 def plan(
@@ -150,82 +170,107 @@ def plan(
     in_place: Collection[Value],
     sizes: Sizes,
 ) -> dict[Value, Place]:
-    """A place for each step but constants and their views. Inputs and results last to the end."""
-    homes = _homes(steps, fixed)
-    for position, value in enumerate(steps):
-        if value in homes:
-            block, offset = homes[value]
-            block.size = max(block.size, aligned(offset + sizes.nbytes(value)), ALIGNMENT)
-        for x in (value, *value.inputs):
-            if x in homes:
-                homes[x][0].last = position
-    inputs = [value for value in steps if value.op is prims.INPUT]
-    for value in (*inputs, *results):
-        homes[value][0].last = len(steps)
-
-    arena = _Arena()
-    live: set[_Block] = set()
-    for value in inputs:
-        block = homes[value][0]
-        block.place = SCRATCH, arena.take(block.size)
-        live.add(block)
-    for position, value in enumerate(steps):
-        if value in homes and (block := homes[value][0]).place is None:
-            donor = _donor(value, position, homes, live) if value in in_place else None
-            if donor is None:
-                block.place = SCRATCH, arena.take(block.size)
-            else:
-                live.remove(donor)
-                block.place, block.size = donor.place, donor.size
-            live.add(block)
-        for block in [homes[x][0] for x in (value, *value.inputs) if x in homes]:
-            if block.last == position and block in live and block.place:
-                live.remove(block)
-                arena.release(block.place[1], block.size)
-    return {
-        value: (block.place[0], block.place[1] + offset)
-        for value, (block, offset) in homes.items()
-        if block.place
-    }
+    """Place each step but constants and their views. Inputs and results last to the end."""
+    slots = _assign_blocks(steps, fixed)
+    _measure_blocks(steps, results, slots, sizes)
+    _assign_offsets(steps, slots, in_place)
+    places = {}
+    for value, (block, offset) in slots.items():
+        if block.place is not None:
+            arena, start = block.place
+            places[value] = arena, start + offset
+    return places
 
 
-def _homes(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, tuple[_Block, int]]:
-    homes = {origin(value): (_Block(place=place), 0) for value, place in fixed.items()}
+def _assign_blocks(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, _Slot]:
+    """Give each value a block. A view shares its input's, and a part its `assemble`'s."""
+    slots = {origin(value): _Slot(_Block(place=place), 0) for value, place in fixed.items()}
     for value in reversed(steps):
         if value.op is own.ASSEMBLE:
-            block, offset = homes.setdefault(value, (_Block(), 0))
+            block, offset = slots.setdefault(value, _Slot(_Block(), 0))
             for part in value.inputs:
-                homes[origin(part)] = block, offset
+                slots[origin(part)] = _Slot(block, offset)
                 offset += dims.numel(part.shape) * part.dtype.itemsize
     for value in steps:
         start = offset_in_input(value)
         if start is not None:
-            if value.inputs[0] in homes:
-                block, offset = homes[value.inputs[0]]
-                homes[value] = block, offset + start
+            if value.inputs[0] in slots:
+                block, offset = slots[value.inputs[0]]
+                slots[value] = _Slot(block, offset + start)
         elif value.op is not prims.CONSTANT:
-            homes.setdefault(value, (_Block(), 0))
-    return homes
+            slots.setdefault(value, _Slot(_Block(), 0))
+    return slots
 
 
-def _donor(
-    value: Value, position: int, homes: Mapping[Value, tuple[_Block, int]], live: set[_Block]
+def _measure_blocks(
+    steps: Sequence[Value], results: Sequence[Value], slots: Mapping[Value, _Slot], sizes: Sizes
+) -> None:
+    """Set each block's size and last use."""
+    for position, value in enumerate(steps):
+        if value in slots:
+            block, offset = slots[value]
+            block.size = max(block.size, aligned(offset + sizes.nbytes(value)), ALIGNMENT)
+        for block in _blocks_touched(value, slots):
+            block.last_use = position
+    for value in (*_inputs(steps), *results):
+        slots[value].block.last_use = len(steps)
+
+
+def _assign_offsets(
+    steps: Sequence[Value], slots: Mapping[Value, _Slot], in_place: Collection[Value]
+) -> None:
+    """Place each block that has no place in the scratch arena, from its first use to its last."""
+    arena = _Arena()
+    live: set[_Block] = set()
+    for value in _inputs(steps):
+        block = slots[value].block
+        block.place = SCRATCH, arena.allocate(block.size)
+        live.add(block)
+    for position, value in enumerate(steps):
+        if value in slots and slots[value].block.place is None:
+            block = slots[value].block
+            reused = _reusable_block(value, position, slots, live) if value in in_place else None
+            if reused is None:
+                block.place = SCRATCH, arena.allocate(block.size)
+            else:
+                live.remove(reused)
+                block.place = reused.place
+            live.add(block)
+        for block in _blocks_touched(value, slots):
+            if block.last_use == position and block in live and block.place:
+                live.remove(block)
+                _, start = block.place
+                arena.free(start, block.size)
+
+
+def _inputs(steps: Sequence[Value]) -> list[Value]:
+    return [value for value in steps if value.op is prims.INPUT]
+
+
+def _blocks_touched(value: Value, slots: Mapping[Value, _Slot]) -> list[_Block]:
+    return [slots[x].block for x in (value, *value.inputs) if x in slots]
+
+
+def _reusable_block(
+    value: Value, position: int, slots: Mapping[Value, _Slot], live: set[_Block]
 ) -> _Block | None:
-    """The block of an operand that is read for the last time, each entry as it is overwritten."""
+    """Find an operand's block that `value` can overwrite, each entry as it is last read."""
 
     def lines_up(x: Value) -> bool:
-        same = dims.numel(x.shape) == dims.numel(value.shape)
-        return same and x.dtype.itemsize == value.dtype.itemsize and homes[x][1] == 0
+        same_count = dims.numel(x.shape) == dims.numel(value.shape)
+        return same_count and x.dtype.itemsize == value.dtype.itemsize and slots[x].offset == 0
 
-    operands = [x for x in value.inputs if x in homes]
-    own, offset = homes[value]
-    for x in operands:
-        block = homes[x][0]
-        if value.op is prims.SCATTER and [y for y in operands if homes[y][0] is block] != [
-            value.inputs[0]
-        ]:
+    result = slots[value]
+    if result.offset != 0:
+        return None
+    operands = [x for x in value.inputs if x in slots]
+    for operand in operands:
+        block = slots[operand].block
+        readers = [x for x in operands if slots[x].block is block]
+        # A scatter writes out of order, so it may overwrite only the tensor that it updates.
+        if value.op is prims.SCATTER and readers != [value.inputs[0]]:
             continue
-        free = block in live and block.last == position and block.size == own.size and not offset
-        if free and all(lines_up(y) for y in operands if homes[y][0] is block):
+        dies_here = block in live and block.last_use == position
+        if dies_here and block.size == result.block.size and all(map(lines_up, readers)):
             return block
     return None

@@ -14,6 +14,8 @@ SMALL = 64
 
 
 class Sizes:
+    """The upper bounds of sizes and shapes, given those of the symbols."""
+
     def __init__(self, bounds: Bounds) -> None:
         self._samples = Samples(bounds)
         self._known: dict[Dim, int] = {}

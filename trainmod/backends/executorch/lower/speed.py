@@ -24,27 +24,34 @@ _LARGE = 512
 
 @graph_pass()
 def move_to_xnnpack(graph: Graph, sizes: Sizes, gradients: range) -> Graph:
-    """`gradients` holds the positions of the results that are gradients."""
+    """Rewrite large operators in terms of those that XNNPACK has.
+
+    `gradients` holds the positions of the results that are gradients.
+    """
     others = [x for position, x in enumerate(graph.results) if position not in gradients]
     return graph.rewrite(_Rewriter(sizes, set(walk(others))))
 
 
 class _Rewriter:
-    """`visible` holds the values that outputs and buffers come from; the rest serve gradients."""
+    """The rule of `move_to_xnnpack`.
+
+    `visible` holds the values that outputs and buffers come from; the rest serve gradients.
+    """
 
     def __init__(self, sizes: Sizes, visible: Collection[Value]) -> None:
         self._sizes = sizes
         self._visible = visible
         self._selector = masks.Selector()
-        self._logs: dict[Value, reductions.LogSoftmax] = {}
+        self._log_softmaxes: dict[Value, reductions.LogSoftmax] = {}
 
     def __call__(self, value: Value, old: Value) -> Value | None:
-        if value.op in (prims.SUM, prims.MEAN) and value.dtype == FLOAT:
-            return reductions.total(value, self._sizes)
-        if value.op is prims.GATHER and value.inputs[0] in self._logs:
-            log, index = self._logs[value.inputs[0]], value.inputs[1]
-            if value["axis"] == value.rank - 1:
-                return log.of(ops.gather(log.x, index, -1))
+        match value.op, value.inputs:
+            case prims.SUM | prims.MEAN, _ if value.dtype == FLOAT:
+                return reductions.total(value, self._sizes)
+            case prims.GATHER, [x, index] if x in self._log_softmaxes:
+                if value["axis"] == value.rank - 1:
+                    log = self._log_softmaxes[x]
+                    return log.of(ops.gather(log.x, index, -1))
         if self._sizes.count(value) < _LARGE or value.rank > MAX_RANK or value.dtype != FLOAT:
             return None
         match value.op, value.inputs:
@@ -56,10 +63,11 @@ class _Rewriter:
                 return _expand(x, value.shape)
             case prims.LOG_SOFTMAX, [x]:
                 log = reductions.LogSoftmax(x)
-                self._logs[result := log.of(x)] = log
+                result = log.of(x)
+                self._log_softmaxes[result] = log
                 return result
-            case prims.EXP, [x] if x in self._logs:
-                return self._logs[x].probabilities
+            case prims.EXP, [x] if x in self._log_softmaxes:
+                return self._log_softmaxes[x].probabilities
             case prims.EXP, [x]:
                 # XNNPACK's gives zero for NaN.
                 return Value(own.RAW_EXP, [x]) + masks.nan_or_zero(x)
@@ -77,7 +85,7 @@ class _Rewriter:
 
 @graph_pass()
 def compare_on_xnnpack(graph: Graph, sizes: Sizes) -> Graph:
-    """The large comparisons that are still wanted as such, once `move_to_xnnpack` has run."""
+    """Compute on XNNPACK the large comparisons that `move_to_xnnpack` has left."""
 
     def rule(value: Value) -> Value | None:
         if masks.compares_floats(value) and sizes.count(value) >= _LARGE and value.rank <= MAX_RANK:
@@ -91,12 +99,11 @@ def _extreme(op: Primitive, a: Value, b: Value) -> Value:
     for x, other in ((a, b), (b, a)):
         limit = other.scalar
         if limit is not None and not math.isnan(limit):
-            held = ops.clamp(x, low=limit) if op is prims.MAXIMUM else ops.clamp(x, high=limit)
-            return ops.expand(held, ops.broadcast_shapes(a.shape, b.shape))
+            clamped = ops.clamp(x, low=limit) if op is prims.MAXIMUM else ops.clamp(x, high=limit)
+            return ops.expand(clamped, ops.broadcast_shapes(a.shape, b.shape))
     # XNNPACK keeps a NaN in its second operand, unless broadcasting makes it swap the two.
-    result = Value(
-        own.RAW_MAXIMUM if op is prims.MAXIMUM else own.RAW_MINIMUM, [a, b]
-    ) + masks.nan_or_zero(a)
+    raw = own.RAW_MAXIMUM if op is prims.MAXIMUM else own.RAW_MINIMUM
+    result = Value(raw, [a, b]) + masks.nan_or_zero(a)
     return result if a.shape == b.shape else result + masks.nan_or_zero(b)
 
 
@@ -111,5 +118,6 @@ def _expand(x: Value, shape: dims.Shape) -> Value:
 
 def _erf(z: Value) -> Value:
     """From gelu(x) = x (1 + erf(x / sqrt 2)) / 2. The error is absolute, about 1e-7."""
+    # The tiny term keeps x from being zero, as it is divided by.
     x = ops.clamp(z * math.sqrt(2) + 1.2345e-30, -10, 10)
-    return ops.gelu(x, False) / x * 2.0 - 1.0
+    return ops.gelu(x, approximate=False) / x * 2 - 1

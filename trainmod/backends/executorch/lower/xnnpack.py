@@ -15,6 +15,8 @@ from trainmod.io.flatbuffer import Table
 from trainmod.ir.value import Value
 
 MAX_RANK = 6
+# The most tensors that one node concatenates.
+MAX_CONCAT = 5
 TRANSPOSE_WEIGHTS, KEEP_DIMS = 0x1, 0x40
 
 _NO_ID = 2**32 - 1
@@ -37,20 +39,27 @@ class Node:
     in_place: bool = False
 
 
+def _flags(index: int, result_id: int) -> int:
+    if index < result_id:
+        return _INPUT
+    return _OUTPUT if index == result_id else 0
+
+
 def payload(
     node: Node, result: Value, sizes: Callable[[Value], tuple[int, ...]], keys: Sequence[str]
 ) -> bytes:
     """The graph of `node` alone, whose weights are the named data `keys`."""
-    count = len(node.operands)
+    # The operands are numbered first, then the result, then the weights.
+    result_id = len(node.operands)
     values = []
     for index, x in enumerate((*node.operands, result, *node.weights)):
         tensor = {
             "datatype": _DATATYPES["int32" if node.on_bits else x.dtype.name],
             "num_dims": x.rank,
             "dims": sizes(x),
-            "constant": max(index - count, 0),
-            "external_id": index if index <= count else _NO_ID,
-            "flags": _INPUT if index < count else _OUTPUT if index == count else 0,
+            "constant": max(index - result_id, 0),
+            "external_id": index if index <= result_id else _NO_ID,
+            "flags": _flags(index, result_id),
             "id": index,
         }
         entry: tuple[str, Table] = ("Tensor", tensor)
@@ -58,9 +67,10 @@ def payload(
             unit = ("PerTensor", {"scale": 1.0, "zero_point": 0})
             entry = ("Quantized", {"tensor": tensor, "quantization": unit})
         values.append({"value": entry})
-    ids = [index for index in range(len(values)) if index != count]
+    ids = [index for index in range(len(values)) if index != result_id]
+    # The format names a node's inputs "a" to "e". A layer's third is its bias, which may be absent.
     fields: dict[str, Any] = {"c": _NO_ID} if node.kind in ("FullyConnected", "Conv") else {}
-    fields |= dict(zip("abcde", ids, strict=False)) | {"out": count, **node.fields}
+    fields |= dict(zip("abcde", ids, strict=False)) | {"out": result_id, **node.fields}
     bounds = node.bounds and {"low": node.bounds[0], "high": node.bounds[1]}
     constants = [
         {"offset": 2**64 - 1, "size": weight["array"].nbytes, "named_key": key}
@@ -71,9 +81,9 @@ def payload(
             "version": "0",
             "nodes": [{"node": (node.kind, fields), "bounds": bounds}],
             "values": values,
-            "num_externs": count + 1,
-            "input_ids": range(count),
-            "output_ids": [count],
+            "num_externs": result_id + 1,
+            "input_ids": range(result_id),
+            "output_ids": [result_id],
             "constants": [{}, *constants],
         }
     )

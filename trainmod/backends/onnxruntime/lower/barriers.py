@@ -22,7 +22,7 @@ def for_scaling(b: Builder, value: Value, inputs: Sequence[str]) -> Sequence[str
     if value.rank <= 2 or not _is_scaling(value):
         return inputs
     pairs = zip(inputs, value.inputs, strict=True)
-    return [_copy(b, name) if _is_scaling(_unmoved(x)) else name for name, x in pairs]
+    return [_copy(b, name) if _is_scaling(_before_moves(x)) else name for name, x in pairs]
 
 
 def for_product(b: Builder, value: Value, inputs: Sequence[str]) -> Sequence[str]:
@@ -30,7 +30,7 @@ def for_product(b: Builder, value: Value, inputs: Sequence[str]) -> Sequence[str
 
     A transpose that is both sides is counted off twice, and the file then fails to load.
     """
-    left, right = map(_origin, value.inputs)
+    left, right = map(_before_moves_and_scalings, value.inputs)
     return (inputs[0], _copy(b, inputs[1])) if left is right else inputs
 
 
@@ -43,14 +43,14 @@ def _is_scaling(value: Value) -> bool:
     return is_product and any(dims.numel(x.shape) == 1 for x in value.inputs)
 
 
-def _unmoved(value: Value) -> Value:
+def _before_moves(value: Value) -> Value:
     while value.op in (prims.TRANSPOSE, prims.RESHAPE):
         value = value.inputs[0]
     return value
 
 
-def _origin(value: Value) -> Value:
-    while _is_scaling(value := _unmoved(value)):
+def _before_moves_and_scalings(value: Value) -> Value:
+    while _is_scaling(value := _before_moves(value)):
         first, second = value.inputs
         value = first if dims.numel(second.shape) == 1 else second
     return value

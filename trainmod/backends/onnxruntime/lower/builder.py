@@ -30,16 +30,22 @@ class Names:
         return f"/{next(self._numbers)}"
 
     def constant(self, array: Array, fqn: str | None = None) -> str:
+        """Store `array` once, under `fqn` if that is free, and return its name."""
         small = fqn is None and array.nbytes <= 256
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         if key not in self._known:
-            is_free = fqn is not None and fqn not in self._reserved and fqn not in self.constants
-            self._known[key] = fqn if fqn is not None and is_free else self.fresh()
-            self.constants[self._known[key]] = array
+            if fqn is None or fqn in self._reserved or fqn in self.constants:
+                name = self.fresh()
+            else:
+                name = fqn
+            self._known[key] = name
+            self.constants[name] = array
         return self._known[key]
 
 
 class Builder:
+    """The nodes of one graph. Each method adds some, and returns the name of their result."""
+
     def __init__(self, names: Names, symbol_sources: Mapping[str, tuple[str, int]]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.names = names
@@ -56,6 +62,14 @@ class Builder:
         )
         return outputs
 
+    def top_k(self, x: str, count: dims.Dim, **attributes: Any) -> tuple[str, str]:
+        """The values and the indices of a TopK."""
+        values, indices = self.nodes_of("TopK", [x, self.vector(count)], 2, **attributes)
+        return values, indices
+
+    def slice(self, x: str, *, axis: int, start: dims.Dim, end: dims.Dim, step: int) -> str:
+        return self.node("Slice", x, *map(self.vector, (start, end, axis, step)))
+
     def literal(self, value: Any, dtype: np.dtype[Any] = INT) -> str:
         return self.names.constant(np.asarray(value).astype(dtype))
 
@@ -69,12 +83,12 @@ class Builder:
         return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
 
     def scalar(self, size: dims.Dim) -> str:
-        return (
-            self.literal(size) if dims.is_static(size) else self.node("Squeeze", self.vector(size))
-        )
+        if dims.is_static(size):
+            return self.literal(size)
+        return self.node("Squeeze", self.vector(size))
 
     def _extent(self, extent: Extent) -> str:
-        """As a vector of one entry."""
+        """Compute `extent` as a vector of one entry."""
         if isinstance(extent, int):
             return self.literal([extent])
         if extent not in self._extents:
@@ -82,10 +96,11 @@ class Builder:
                 source, axis = self._symbol_sources[extent]
                 name = self.node("Shape", source, start=axis, end=axis + 1)
             else:
-                a, b = self._extent(extent[1]), self._extent(extent[2])
-                if extent[0] == "//":  # Div truncates, where Python rounds down
+                operation, left, right = extent
+                a, b = self._extent(left), self._extent(right)
+                if operation == "//":  # Div truncates, where Python rounds down
                     name = self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)
                 else:
-                    name = self.node(_ARITHMETIC[extent[0]], a, b)
+                    name = self.node(_ARITHMETIC[operation], a, b)
             self._extents[extent] = name
         return self._extents[extent]

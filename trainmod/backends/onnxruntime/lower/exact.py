@@ -1,6 +1,7 @@
 """The primitives whose own ONNX operator is not exact in some build of ONNX Runtime.
 
-Each is built from operators that are. `Clip`, `Relu`, `Max` and `Min` keep a NaN in every build.
+Each is built from operators that are, and its docstring names the fault that it avoids.
+`Clip`, `Relu`, `Max` and `Min` keep a NaN in every build.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from trainmod.ir.value import FLOAT, INT, Value
 
 # So many halvings bring any dynamic length down to one.
 _MOST_HALVINGS = 32
+_TO_THE_END = 2**62
 
 
 def _nan_or_zero(b: Builder, x: str) -> str:
@@ -45,7 +47,7 @@ def extreme(b: Builder, value: Value, x: str) -> str:
     is_max = value.op is prims.AMAX
     if value.dtype == INT:
         for axis in value["axes"]:
-            x = b.nodes_of("TopK", [x, b.vector(1)], 2, axis=axis, largest=int(is_max))[0]
+            x, _ = b.top_k(x, 1, axis=axis, largest=int(is_max))
         return x
     axes = b.vector(*value["axes"])
     found = b.node("ReduceMax" if is_max else "ReduceMin", x, axes)
@@ -56,10 +58,12 @@ def argmax(b: Builder, value: Value, x: str) -> str:
     """ArgMax skips a NaN, and in some builds takes no int64."""
     axis = value["axis"]
     if value.inputs[0].dtype == INT:
-        return b.nodes_of("TopK", [x, b.vector(1)], 2, axis=axis)[1]
+        _, index = b.top_k(x, 1, axis=axis)
+        return index
     marks = b.cast(b.node("IsNaN", x), FLOAT)
     has_nan = b.cast(b.node("ReduceMax", marks, b.vector(axis)), np.bool_)
-    return b.node("Where", has_nan, *(b.node("ArgMax", y, axis=axis) for y in (marks, x)))
+    first_nan = b.node("ArgMax", marks, axis=axis)
+    return b.node("Where", has_nan, first_nan, b.node("ArgMax", x, axis=axis))
 
 
 def max_pool(b: Builder, value: Value, x: str, window: dict[str, Any]) -> str:
@@ -80,8 +84,9 @@ def _mean_pool(b: Builder, x: str, window: dict[str, Any]) -> str:
 def integer_sum(b: Builder, value: Value, x: str) -> str:
     """ReduceSum adds integers as doubles in some builds, which is exact only for narrow ones."""
     source, axes = value.inputs[0], value["axes"]
-    if source.op is prims.CAST and source.inputs[0].dtype.itemsize <= 2:
-        return b.node("ReduceSum", x, b.vector(*axes))
+    match source:
+        case Value(prims.CAST, [narrow]) if narrow.dtype.itemsize <= 2:
+            return b.node("ReduceSum", x, b.vector(*axes))
     kept = [axis for axis in range(value.rank) if axis not in axes]
     count = dims.numel(source.shape[axis] for axis in axes)
     rows = b.node("Flatten", b.node("Transpose", x, perm=[*kept, *axes]), axis=len(kept))
@@ -96,9 +101,7 @@ def integer_product(b: Builder, value: Value, x: str) -> str:
         halvings = math.ceil(math.log2(size)) if dims.is_static(size) else _MOST_HALVINGS
         for _ in range(halvings):
             padded = b.node("Pad", x, b.vector(0, 1), b.literal(1), b.vector(axis))
-            evens, odds = (
-                b.node("Slice", y, *map(b.vector, (start, 2**62, axis, 2)))
-                for y, start in ((x, 0), (padded, 1))
-            )
+            evens = b.slice(x, axis=axis, start=0, end=_TO_THE_END, step=2)
+            odds = b.slice(padded, axis=axis, start=1, end=_TO_THE_END, step=2)
             x = b.node("Mul", evens, odds)
     return b.node("Reshape", x, b.vector(*value.shape), allowzero=1)

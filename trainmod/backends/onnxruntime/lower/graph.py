@@ -26,6 +26,7 @@ def lower_graph(
     state: Mapping[str, Array],
     names: Names,
 ) -> onnx.GraphProto:
+    """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
     b = Builder(names, method.symbol_sources())
     sums, splits = _sums_of_products(graph), _splits(graph)
     absorbed = {matmul for matmul, _ in sums.values()}
@@ -45,19 +46,20 @@ def lower_graph(
 
     outputs: dict[str, Value] = {}
     for value in graph.results:
-        is_own = bool(value.inputs) and lowered[value] not in outputs
-        outputs[lowered[value] if is_own else b.node("Identity", lowered[value])] = value
+        name = lowered[value]
+        # An output needs a node and a name of its own.
+        if not value.inputs or name in outputs:
+            name = b.node("Identity", name)
+        outputs[name] = value
     read = [value["name"] for value in graph if value.op is prims.STATE]
-    return onnx.helper.make_graph(
-        b.nodes,
-        title,
-        [_port(x["name"], x.shape, x.dtype) for x in method.inputs]
-        + [_port(n, state[n].shape, state[n].dtype) for n in dict.fromkeys([*own_state, *read])],
-        [_port(name, value.shape, value.dtype) for name, value in outputs.items()],
-    )
+    ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
+    for fqn in dict.fromkeys([*own_state, *read]):
+        ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
+    results = [_value_info(name, value.shape, value.dtype) for name, value in outputs.items()]
+    return onnx.helper.make_graph(b.nodes, title, ports, results)
 
 
-def _port(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
+def _value_info(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
     sizes = [size if dims.is_static(size) else str(size) for size in shape]
     return onnx.helper.make_tensor_value_info(
         name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
@@ -65,6 +67,7 @@ def _port(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
 
 
 def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
+    """Find each `matmul + addend` that one Gemm can compute."""
     uses, found = graph.uses(), {}
     for value in graph:
         if value.op is prims.ADD and value.rank == 2:
@@ -76,12 +79,12 @@ def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
 
 def _splits(graph: Graph) -> dict[Value, list[Value]]:
     """The slices that together are all of one tensor."""
-    families = defaultdict(list)
+    slices_of = defaultdict(list)
     for value in graph:
         if value.op is prims.SLICE and value["step"] == 1:
-            families[value.inputs[0], value["axis"]].append(value)
+            slices_of[value.inputs[0], value["axis"]].append(value)
     found: dict[Value, list[Value]] = {}
-    for (whole, axis), slices in families.items():
+    for (whole, axis), slices in slices_of.items():
         parts, end = [], 0
         for part in sorted(slices, key=lambda part: dims.example_of(part["start"])):
             if part["start"] == end:

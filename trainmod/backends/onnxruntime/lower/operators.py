@@ -1,4 +1,8 @@
-"""Each primitive as standard ONNX operators that ONNX Runtime has kernels for since 1.19."""
+"""Each primitive as standard ONNX operators that ONNX Runtime has kernels for since 1.19.
+
+A new primitive is a row in `_DIRECT` if one operator has its operands and no attributes, and else
+a case in `lower_value`. The first case that matches is taken, so a special one goes first.
+"""
 
 from __future__ import annotations
 
@@ -31,14 +35,16 @@ _DIRECT = {op: op.name.capitalize() for op in prims.UNARY} | {
     prims.SOFTMAX: "Softmax",
     prims.LOG_SOFTMAX: "LogSoftmax",
 }
-_MENDED = {prims.SIGMOID: exact.sigmoid, prims.SQRT: exact.sqrt, prims.ERF: exact.erf}
+_EXACT = {prims.SIGMOID: exact.sigmoid, prims.SQRT: exact.sqrt, prims.ERF: exact.erf}
 _REDUCTIONS = {prims.SUM: "ReduceSum", prims.MEAN: "ReduceMean", prims.PROD: "ReduceProd"}
 _LARGEST_LOOKUP = 1024
+_LARGE_SUM = 1 << 16
 # Up to this many entries, one Where is quicker than the nodes that stand in for it.
 _LARGEST_WHERE = 2048
 
 
 def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
+    """Add the nodes that compute `value` from the tensors `inputs`, and return its name."""
     match value.op, inputs:
         case prims.INPUT | prims.STATE, _:
             return str(value["name"])
@@ -51,9 +57,11 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case prims.MAXIMUM | prims.MINIMUM, [x, y] if value.dtype == INT:
             # Some builds compare only the low 32 bits in Max and Min.
             less = b.node("Less", x, y)
-            return b.node("Where", less, *((y, x) if value.op is prims.MAXIMUM else (x, y)))
-        case op, [x] if op in _MENDED:
-            return _MENDED[op](b, x)
+            if value.op is prims.MAXIMUM:
+                return b.node("Where", less, y, x)
+            return b.node("Where", less, x, y)
+        case op, [x] if op in _EXACT:
+            return _EXACT[op](b, x)
         case prims.WHERE, _ if _zeroes_entries(value):
             return _zero_entries(b, value, *inputs)
         case prims.DIV, [_, x] if _is_reciprocal(value):
@@ -64,17 +72,15 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case op, _ if op in _DIRECT:
             return b.node(_DIRECT[op], *inputs)
         case prims.AND | prims.OR | prims.XOR, _:
-            return b.node(
-                ("" if value.dtype == BOOL else "Bitwise") + value.op.name.capitalize(), *inputs
-            )
+            name = value.op.name.capitalize()
+            return b.node(name if value.dtype == BOOL else f"Bitwise{name}", *inputs)
         case prims.GELU, [x]:
             return b.node("Gelu", x, approximate="tanh" if value["approximate"] else "none")
         case prims.CLAMP, [x] if ops.is_relu(value):
             return b.node("Relu", x)
         case prims.CLAMP, [x]:
-            return b.node(
-                "Clip", x, b.literal(value["low"], FLOAT), b.literal(value["high"], FLOAT)
-            )
+            low, high = b.literal(value["low"], FLOAT), b.literal(value["high"], FLOAT)
+            return b.node("Clip", x, low, high)
         case prims.CAST, [x]:
             return b.cast(x, value.dtype)
         case prims.SUM, [x] if _adds_many_rows(value):
@@ -90,15 +96,12 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case prims.ARGMAX, [x]:
             return exact.argmax(b, value, x)
         case prims.TOPK, [x]:
-            return b.nodes_of("TopK", [x, b.vector(value.shape[-1])], 2)[1]
+            _, indices = b.top_k(x, value["count"])
+            return indices
         case prims.CUMSUM, [x]:
             return b.node("CumSum", x, b.scalar(value["axis"]))
         case prims.RESHAPE, [x]:
-            if sum(not dims.is_static(size) for size in value.shape) == 1 and 0 not in value.shape:
-                return b.node(
-                    "Reshape", x, b.vector(*(n if dims.is_static(n) else -1 for n in value.shape))
-                )
-            return b.node("Reshape", x, b.vector(*value.shape), allowzero=1)
+            return _reshape(b, x, value.shape)
         case prims.EXPAND, [x]:
             return b.node("Expand", x, b.vector(*value.shape))
         case prims.TRANSPOSE, [x]:
@@ -106,14 +109,13 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case prims.SLICE, [x]:
             axis, start, step = value["axis"], value["start"], value["step"]
             end = dims.dim(start + value.shape[axis] * step)
-            return b.node("Slice", x, *map(b.vector, (start, end, axis, step)))
+            return b.slice(x, axis=axis, start=start, end=end, step=step)
         case prims.CONCAT, _:
             return b.node("Concat", *inputs, axis=value["axis"])
         case prims.PAD, [x]:
             befores, afters = zip(*value["pads"], strict=True)
-            return b.node(
-                "Pad", x, b.vector(*befores, *afters), b.literal(value["value"], value.dtype)
-            )
+            pads = b.vector(*befores, *afters)
+            return b.node("Pad", x, pads, b.literal(value["value"], value.dtype))
         case prims.CHECK, [index]:
             return _check(b, index, value["size"])
         case prims.TAKE, _:
@@ -142,21 +144,31 @@ def _is_reciprocal(value: Value) -> bool:
     return bool(one.scalar == 1) and x.shape == value.shape
 
 
+def _reshape(b: Builder, x: str, shape: dims.Shape) -> str:
+    """Reshape `x`. A lone dynamic size is left to the runtime, so that the shape is a constant."""
+    dynamic = [size for size in shape if not dims.is_static(size)]
+    if len(dynamic) == 1 and 0 not in shape:
+        sizes = [size if dims.is_static(size) else -1 for size in shape]
+        return b.node("Reshape", x, b.vector(*sizes))
+    return b.node("Reshape", x, b.vector(*shape), allowzero=1)
+
+
 def product(b: Builder, value: Value, inputs: Sequence[str]) -> str:
-    """A 2-D product may have a third input, which is added to it."""
-    flips = value["transpose_a"], value["transpose_b"]
+    """Lower a matmul. A 2-D one may have a third input, which is added to it."""
+    transpose_a, transpose_b = value["transpose_a"], value["transpose_b"]
     if 0 in value.inputs[0].shape:  # which Gemm refuses in some builds
-        total = inputs[2] if inputs[2:] else b.literal(0, FLOAT)
+        total = inputs[2] if len(inputs) == 3 else b.literal(0, FLOAT)
         return b.node("Expand", total, b.vector(*value.shape))
     if value.rank == 2:
-        return b.node("Gemm", *inputs, transA=int(flips[0]), transB=int(flips[1]))
-    inputs = barriers.for_product(b, value, inputs)
+        return b.node("Gemm", *inputs, transA=int(transpose_a), transB=int(transpose_b))
+    left, right = barriers.for_product(b, value, inputs)
     # The runtime folds these transposes back into the product.
     swap = [*range(value.rank - 2), value.rank - 1, value.rank - 2]
-    pairs = zip(inputs, flips, strict=True)
-    return b.node(
-        "MatMul", *(b.node("Transpose", x, perm=swap) if flip else x for x, flip in pairs)
-    )
+    if transpose_a:
+        left = b.node("Transpose", left, perm=swap)
+    if transpose_b:
+        right = b.node("Transpose", right, perm=swap)
+    return b.node("MatMul", left, right)
 
 
 def _zeroes_entries(value: Value) -> bool:
@@ -183,11 +195,11 @@ def _zero_entries(b: Builder, value: Value, condition: str, if_true: str, if_fal
 def _adds_many_rows(value: Value) -> bool:
     whole, last = value.inputs[0].shape, value["axes"][-1]
     is_leading = last < value.rank - 1 and dims.numel(value.shape[:last]) == 1
-    return is_leading and value.dtype == FLOAT and dims.example_of(dims.numel(whole)) >= 1 << 16
+    return is_leading and value.dtype == FLOAT and dims.example_of(dims.numel(whole)) >= _LARGE_SUM
 
 
 def _sum_of_rows(b: Builder, value: Value, x: str) -> str:
-    """A product with ones is vectorised more widely than ReduceSum is."""
+    """Sum by a product with ones, which is vectorised more widely than ReduceSum is."""
     rows = dims.numel(value.inputs[0].shape[axis] for axis in value["axes"])
     ones = b.node("Expand", b.literal(1, FLOAT), b.vector(1, rows))
     total = b.node("Gemm", ones, b.node("Reshape", x, b.vector(rows, dims.numel(value.shape))))
@@ -195,7 +207,7 @@ def _sum_of_rows(b: Builder, value: Value, x: str) -> str:
 
 
 def _check(b: Builder, index: str, size: dims.Dim) -> str:
-    """Gather fails past the end of its table, but wraps a negative index around."""
+    """Fail the run on a bad index. Gather does so past its table's end, but not below zero."""
     negative = b.node("Less", index, b.scalar(0))
     if dims.is_static(size) and size <= _LARGEST_LOOKUP:
         index = b.node("Where", negative, b.scalar(size), index)
