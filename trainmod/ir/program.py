@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -57,5 +57,3 @@ class Program:
     manifest: Manifest
     methods: dict[str, JointMethod]
     state: dict[str, np.ndarray[Any, Any]]
-    # For verification: what each method's random operators draw, in a step and in eval mode.
-    draws: dict[str, tuple[Any, Any]] = field(default_factory=dict)

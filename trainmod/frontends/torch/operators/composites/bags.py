@@ -24,7 +24,8 @@ def embedding_bag(
 ) -> tuple[Tensor, ...]:
     if scale_grad_by_freq:
         raise NotImplementedError("embedding_bag with scale_grad_by_freq is not supported")
-    count, bags, offsets = indices.shape[0], offsets.shape[0] - include_last_offset, offsets.long()
+    count, offsets = indices.shape[0], offsets.long()
+    bags = offsets.shape[0] - 1 if include_last_offset else offsets.shape[0]
     rows = F.embedding(indices, weight)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
@@ -52,6 +53,6 @@ def _maxima(rows: Tensor, bag: Tensor, empty: Tensor) -> Tensor:
     best = scatter_extreme(empty, 0, bag, rows.detach(), largest=True)
     is_best = (rows == best.gather(0, bag)) | rows.isnan()
     places = torch.where(is_best, torch.arange(count)[:, None], count)
-    nobody = torch.full_like(empty, count, dtype=torch.int64)
-    winners = scatter_extreme(nobody, 0, bag, places, largest=False)
-    return F.pad(rows, (0, 0, 0, 1)).gather(0, winners)
+    no_row = torch.full_like(empty, count, dtype=torch.int64)
+    argmax = scatter_extreme(no_row, 0, bag, places, largest=False)
+    return F.pad(rows, (0, 0, 0, 1)).gather(0, argmax)

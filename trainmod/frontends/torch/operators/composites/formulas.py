@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.operators.rules.scans import scan
 
-aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
 
 
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,7 +64,10 @@ def multilabel_margin(x: Tensor, targets: Tensor, reduction: int) -> tuple[Tenso
     is_label = torch.zeros_like(labels).scatter_add(1, labels, counts.long()) > 0
     margins = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None]).relu()
     losses = torch.where(counts[:, :, None] & ~is_label[:, None], margins, 0.0).sum(1).mean(1)
-    loss = (losses.reshape(x.shape[:-1]), losses.mean(), losses.sum())[reduction]
+    if reduction == _NONE:
+        loss = losses.reshape(x.shape[:-1])
+    else:
+        loss = losses.mean() if reduction == _MEAN else losses.sum()
     return loss, is_label.to(x.dtype).reshape(targets.shape)
 
 
@@ -78,15 +81,17 @@ def grouped_mm(x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, *
     return every.index_select(0, group * x.shape[0] + row) * (row < offs[-1])[:, None]
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    aten._weight_norm.default: weight_norm,
-    aten.bilinear.default: bilinear,
-    aten.embedding_sparse_backward.default: aten.embedding_dense_backward.default,
-    aten.multilabel_margin_loss_forward.default: multilabel_margin,
-    aten._grouped_mm.default: grouped_mm,
-    aten.cumprod.default: cumprod,
-    aten._cdist_forward.default: cdist,
-    aten._pdist_forward.default: pdist,
-    aten.index_fill.int_Scalar: index_fill,
-    aten.index_fill.int_Tensor: index_fill,
-}
+SUBSTITUTES = compat.by_overload(
+    {
+        "_weight_norm.default": weight_norm,
+        "bilinear.default": bilinear,
+        "embedding_sparse_backward.default": torch.ops.aten.embedding_dense_backward.default,
+        "multilabel_margin_loss_forward.default": multilabel_margin,
+        "_grouped_mm.default": grouped_mm,
+        "cumprod.default": cumprod,
+        "_cdist_forward.default": cdist,
+        "_pdist_forward.default": pdist,
+        "index_fill.int_Scalar": index_fill,
+        "index_fill.int_Tensor": index_fill,
+    }
+)

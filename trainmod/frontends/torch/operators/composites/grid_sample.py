@@ -21,7 +21,7 @@ def _brought_inside(at: Tensor, size: Any, padding: int, align_corners: bool) ->
         return at
     if padding == _REFLECTION:
         low = 0.0 if align_corners else -0.5
-        span = torch.scalar_tensor(size - align_corners, dtype=at.dtype).clamp_min(1)
+        span = torch.scalar_tensor(size - 1 if align_corners else size, dtype=at.dtype).clamp_min(1)
         distance = torch.where(at < low, low - at, at - low)
         turns = (distance / span).floor().detach()
         rest = distance - turns * span
@@ -31,20 +31,24 @@ def _brought_inside(at: Tensor, size: Any, padding: int, align_corners: bool) ->
     return torch.where(at <= 0, 0.0, torch.where(at >= last, last, at))
 
 
-def _taps(at: Tensor, size: Any, mode: int, *options: Any) -> list[tuple[Tensor, Tensor]]:
+def _taps(
+    at: Tensor, size: Any, mode: int, padding: int, align_corners: bool
+) -> list[tuple[Tensor, Tensor]]:
     """Along one axis, the pixels that a point reads and their weights."""
-    _, align_corners = options
     at = (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
     if mode == _CUBIC:
         floor = at.floor().detach()
-        places = [_brought_inside(floor + i, size, *options) for i in range(-1, 3)]
+        places = [_brought_inside(floor + i, size, padding, align_corners) for i in range(-1, 3)]
         weights = cubic_weights(at - floor)
     elif mode == _LINEAR:
-        at = _brought_inside(at, size, *options)
+        at = _brought_inside(at, size, padding, align_corners)
         floor = at.floor().detach()
         places, weights = [floor, floor + 1], [floor + 1 - at, at - floor]
     else:
-        places, weights = [_brought_inside(at, size, *options).round().detach()], [at * 0 + 1]
+        places, weights = (
+            [_brought_inside(at, size, padding, align_corners).round().detach()],
+            [at * 0 + 1],
+        )
     taps = []
     for place, weight in zip(places, weights, strict=True):
         inside = (place >= 0) & (place < size)
@@ -52,13 +56,16 @@ def _taps(at: Tensor, size: Any, mode: int, *options: Any) -> list[tuple[Tensor,
     return taps
 
 
-def grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     batch, channels, *image = x.shape
     if grid.shape[0] != batch or grid.shape[-1] != len(image) or grid.ndim != x.ndim:
         raise ValueError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}")
     rows = x.movedim(1, -1).reshape(batch * math.prod(image), channels)
     points = grid.flatten(1, -2).unbind(-1)[::-1]
-    axes = [_taps(at, size, *options) for at, size in zip(points, image, strict=True)]
+    axes = [
+        _taps(at, size, mode, padding, align_corners)
+        for at, size in zip(points, image, strict=True)
+    ]
     sources, weights = [], []
     for corner in itertools.product(*axes):
         row = torch.arange(batch)[:, None]

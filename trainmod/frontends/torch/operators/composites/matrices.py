@@ -5,13 +5,12 @@ Each is written in differentiable steps. A singular matrix gives NaN or infinity
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from trainmod.frontends.torch import compat
 
 _LARGEST = 256
 # A matrix is scaled down by up to so many halvings for its exponential's series.
@@ -40,12 +39,13 @@ def solve_triangular(
     b = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     scales = 1.0 if unitriangular else a.diagonal(0, -2, -1)[..., None]
     others, b = (a.triu(1) if upper else a.tril(-1)) / scales, b / scales
-    for k in _steps(a.shape[-1])[:: -1 if upper else 1]:
+    columns = _steps(a.shape[-1])
+    for k in reversed(columns) if upper else columns:
         b = b - others[..., k : k + 1] * b[..., k : k + 1, :]
     return b
 
 
-def _factored(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _lu_factor(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """L and U in one matrix, the order of rows that they are for, and that order's sign."""
     a, sign, place = a.detach(), a.new_ones(a.shape[:-2]), torch.arange(a.shape[-1])
     order = place.expand(a.shape[:-1])
@@ -71,7 +71,7 @@ class _Inverse(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        packed, order, sign = _factored(a)
+        packed, order, sign = _lu_factor(a)
         inverse, pivots = _inverse_of(packed, order), packed.diagonal(0, -2, -1)
         sign = sign * pivots.sign().prod(-1)
         ctx.save_for_backward(inverse)
@@ -81,9 +81,13 @@ class _Inverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_inverse: Tensor | None, of_log: Tensor | None, _: Any) -> Tensor:
-        flipped: Tensor = ctx.saved_tensors[0].mT
-        total = torch.zeros_like(flipped) if of_inverse is None else -flipped @ of_inverse @ flipped
-        return total if of_log is None else total + of_log[..., None, None] * flipped
+        inverse_t: Tensor = ctx.saved_tensors[0].mT
+        total = (
+            torch.zeros_like(inverse_t)
+            if of_inverse is None
+            else -inverse_t @ of_inverse @ inverse_t
+        )
+        return total if of_log is None else total + of_log[..., None, None] * inverse_t
 
 
 def inv(a: Tensor) -> Tensor:
@@ -164,21 +168,26 @@ def _triangular_solve(
     return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    aten.linalg_solve_triangular.default: solve_triangular,
-    aten.triangular_solve.default: _triangular_solve,
-    aten.linalg_inv.default: inv,
-    aten.linalg_inv_ex.default: lambda a, **_: (inv(a), _no_error(a)),
-    aten.linalg_slogdet.default: slogdet,
-    aten.linalg_det.default: det,
-    aten.linalg_solve.default: solve,
-    aten.linalg_solve_ex.default: lambda a, b, left=True, **_: (
-        solve(a, b, left=left),
-        _no_error(a),
-    ),
-    aten.cholesky.default: cholesky,
-    aten.linalg_cholesky.default: cholesky,
-    aten.linalg_cholesky_ex.default: lambda a, upper=False, **_: (cholesky(a, upper), _no_error(a)),
-    aten.linalg_matrix_exp.default: matrix_exp,
-    aten.linalg_householder_product.default: householder_product,
-}
+SUBSTITUTES = compat.by_overload(
+    {
+        "linalg_solve_triangular.default": solve_triangular,
+        "triangular_solve.default": _triangular_solve,
+        "linalg_inv.default": inv,
+        "linalg_inv_ex.default": lambda a, **_: (inv(a), _no_error(a)),
+        "linalg_slogdet.default": slogdet,
+        "linalg_det.default": det,
+        "linalg_solve.default": solve,
+        "linalg_solve_ex.default": lambda a, b, left=True, **_: (
+            solve(a, b, left=left),
+            _no_error(a),
+        ),
+        "cholesky.default": cholesky,
+        "linalg_cholesky.default": cholesky,
+        "linalg_cholesky_ex.default": lambda a, upper=False, **_: (
+            cholesky(a, upper),
+            _no_error(a),
+        ),
+        "linalg_matrix_exp.default": matrix_exp,
+        "linalg_householder_product.default": householder_product,
+    }
+)

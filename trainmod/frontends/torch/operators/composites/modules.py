@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import Distribution
-from torch.nn.modules import batchnorm, linear_cross_entropy, transformer
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.process import replaced_here
 
 
@@ -21,7 +20,7 @@ def _batch_norm(original: Callable[..., Tensor], layer: Any, input: Tensor) -> T
     averages = layer.momentum is None and layer.training and layer.track_running_stats
     if not averages:
         return original(layer, input)
-    layer._check_input_dim(input)
+    compat.check_input_rank(layer, input)
     running = layer.running_mean, layer.running_var
     mean, variance = map(torch.zeros_like, running)
     result = F.batch_norm(input, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
@@ -36,28 +35,39 @@ def _is_causal(original: Callable[..., bool], mask: Any, is_causal: Any = None, 
     return is_causal is True if isinstance(mask, Tensor) else original(mask, is_causal, *size)
 
 
-def _unchunked(
-    x: Tensor, weight: Tensor, target: Tensor, bias: Any, classes: Any, *options: Any
-) -> Tensor:
-    reduction, ignored, *_ = options
+def _linear_loss(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Any,
+    classes: Any,
+    reduction: str,
+    ignored: int,
+    *_: Any,
+) -> list[Tensor]:
+    """A linear layer and its cross-entropy, not in chunks."""
     logits = F.linear(x, weight, bias)
-    return F.cross_entropy(logits, target, classes, ignore_index=ignored, reduction=reduction)
+    return [F.cross_entropy(logits, target, classes, ignore_index=ignored, reduction=reduction)]
+
+
+def _unreduced_linear_loss(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Any, classes: Any, ignored: int, *_: Any
+) -> Tensor:
+    (losses,) = _linear_loss(x, weight, target, bias, classes, reduction="none", ignored=ignored)
+    return losses
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
-    forward, detect = batchnorm._BatchNorm.forward, transformer._detect_is_causal_mask
-    chunked = "_linear_cross_entropy_batch_chunked"
+    """Put the replacements in place, for this thread."""
+    batch_norm = functools.partial(_batch_norm, compat.BATCH_NORM_FORWARD.get())
+    is_causal = functools.partial(_is_causal, compat.DETECT_CAUSAL_MASK.get())
     with (
-        replaced_here(batchnorm._BatchNorm, "forward", functools.partial(_batch_norm, forward)),
-        replaced_here(transformer, "_detect_is_causal_mask", functools.partial(_is_causal, detect)),
-        replaced_here(linear_cross_entropy, chunked, lambda *args: [_unchunked(*args)]),
-        replaced_here(
-            linear_cross_entropy,
-            f"{chunked}_no_reduction",
-            lambda *args: _unchunked(*args[:5], "none", args[5]),
-        ),
-        replaced_here(Distribution, "_validate_args", False),
-        replaced_here(torch.backends.mha, "_is_fastpath_enabled", False),
+        replaced_here(*compat.BATCH_NORM_FORWARD, batch_norm),
+        replaced_here(*compat.DETECT_CAUSAL_MASK, is_causal),
+        replaced_here(*compat.CHUNKED_LOSS, _linear_loss),
+        replaced_here(*compat.CHUNKED_LOSS_UNREDUCED, _unreduced_linear_loss),
+        replaced_here(*compat.VALIDATES_DISTRIBUTIONS, False),
+        replaced_here(*compat.ATTENTION_FAST_PATH, False),
     ):
         yield

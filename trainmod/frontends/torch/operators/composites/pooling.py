@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-aten = torch.ops.aten
+from trainmod.frontends.torch import compat
 
 
 def _maxima_from(x: Tensor, starts: list[Tensor], lasts: list[Tensor], taps: Any) -> Any:
@@ -42,15 +40,18 @@ def adaptive_max_pool(x: Tensor, pooled: list[int]) -> Any:
     for size, count in zip(x.shape[-len(pooled) :], pooled, strict=True):
         starts.append(torch.arange(count) * size // count)
         lasts.append(((torch.arange(count) + 1) * size - 1) // count)
-        taps.append((size + count - 1) // count + (not statically_known_true(size % count == 0)))
+        longest = (size + count - 1) // count
+        taps.append(longest if compat.statically_known_true(size % count == 0) else longest + 1)
     return _maxima_from(x, starts, lasts, taps)
 
 
 def fractional_max_pool(x: Tensor, kernel: list[int], pooled: list[int], draws: Tensor) -> Any:
     rank, starts = len(pooled), []
     draws = draws[: x.shape[0]] if x.ndim == rank + 2 else draws[0]
-    # The 2-D kernel takes the width's draw first.
-    for i, draw in enumerate(draws[..., None].unbind(-2)[:: -1 if rank == 2 else 1]):
+    by_axis = draws[..., None].unbind(-2)
+    if rank == 2:  # the 2-D kernel takes the width's draw first
+        by_axis = by_axis[::-1]
+    for i, draw in enumerate(by_axis):
         room, place = x.shape[i - rank] - kernel[i], torch.arange(pooled[i])
         step = torch.scalar_tensor(room) / max(pooled[i] - 1, 1)
         start = ((place + draw) * step).long() - (draw * step).long()
@@ -67,16 +68,18 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     options = (1, *kernel), (1, *(stride or kernel)), (0, *padding), (1, *dilation)
-    values, positions = aten.max_pool2d_with_indices(x.unsqueeze(-2), *options, ceil_mode)
+    values, positions = torch.ops.aten.max_pool2d_with_indices(x.unsqueeze(-2), *options, ceil_mode)
     return values.squeeze(-2), positions.squeeze(-2)
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    aten.max_pool1d.default: lambda *args: max_pool1d(*args)[0],
-    aten.max_pool1d_with_indices.default: max_pool1d,
-    aten.adaptive_max_pool1d.default: adaptive_max_pool,
-    aten.adaptive_max_pool2d.default: adaptive_max_pool,
-    aten.adaptive_max_pool3d.default: adaptive_max_pool,
-    aten.fractional_max_pool2d.default: fractional_max_pool,
-    aten.fractional_max_pool3d.default: fractional_max_pool,
-}
+SUBSTITUTES = compat.by_overload(
+    {
+        "max_pool1d.default": lambda *args: max_pool1d(*args)[0],
+        "max_pool1d_with_indices.default": max_pool1d,
+        "adaptive_max_pool1d.default": adaptive_max_pool,
+        "adaptive_max_pool2d.default": adaptive_max_pool,
+        "adaptive_max_pool3d.default": adaptive_max_pool,
+        "fractional_max_pool2d.default": fractional_max_pool,
+        "fractional_max_pool3d.default": fractional_max_pool,
+    }
+)

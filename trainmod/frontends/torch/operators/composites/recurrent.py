@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import compat
 
 State = tuple[Tensor, ...]
 # (input projection of all steps, first state, the layer's other weights) -> each state at each step
@@ -32,9 +33,9 @@ class _Lstm(torch.autograd.Function):
             i, f, g, o = torch.addmm(step, h, weight.t()).chunk(4, 1)
             i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
             c = f * c + i * g
-            squashed = c.tanh()
-            h = o * squashed
-            steps.append((i, f, g, o, squashed, hs[-1], cs[-1]))
+            tanh_c = c.tanh()
+            h = o * tanh_c
+            steps.append((i, f, g, o, tanh_c, hs[-1], cs[-1]))
             hs.append(h)
             cs.append(c)
         ctx.steps = steps
@@ -46,15 +47,13 @@ class _Lstm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_hs: Tensor | None, d_cs: Tensor | None) -> State:
         (weight,) = ctx.saved_tensors
-        i, f, g, o, squashed, previous_h, previous_c = map(
-            torch.stack, zip(*ctx.steps, strict=True)
-        )
-        h_to_c = o * (1 - squashed * squashed)
+        i, f, g, o, tanh_c, previous_h, previous_c = map(torch.stack, zip(*ctx.steps, strict=True))
+        h_to_c = o * (1 - tanh_c * tanh_c)
         slopes = (
             g * i * (1 - i),
             previous_c * f * (1 - f),
             i * (1 - g * g),
-            squashed * o * (1 - o),
+            tanh_c * o * (1 - o),
         )
         local = torch.cat(slopes, 2)
         d_h, d_c, d_gates = torch.zeros_like(f[0]), torch.zeros_like(f[0]), []
@@ -130,9 +129,9 @@ def _plain_scan(
 
 
 def unrolled_length(length: Any, what: str = "a recurrent layer") -> int:
-    if isinstance(length, int) or not length.node.expr.free_symbols:
+    if isinstance(length, int) or not compat.formula(length).free_symbols:
         return int(length)
-    longest = length.node.shape_env.bound_sympy(length.node.expr).upper
+    longest = compat.upper_bound(length)
     if longest > _LONGEST_UNROLLED:
         raise ExportError(
             f"{what} is unrolled to its longest sequence, so a dynamic sequence length "
@@ -168,9 +167,10 @@ def _layers(
     batch_first: bool,
 ) -> State:
     firsts = [first] if isinstance(first, Tensor) else first
-    directions = 1 + bidirectional
+    directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)
-    x, lasts = x.transpose(0, 1) if batch_first else x, []
+    x = x.transpose(0, 1) if batch_first else x
+    lasts = []
     for layer in range(layers):
         outputs = []
         for backwards in range(directions):

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-aten = torch.ops.aten
+from trainmod.frontends.torch.compat import by_overload, optimization_hint, statically_known_true
 
 # Up to this length, a dense product is faster than gathering and scattering.
 _LONGEST_DENSE = 384
@@ -86,7 +85,7 @@ def _nearest(offset: float, x: Tensor, axis: int, new: Any, factor: float | None
         return x.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
     place = torch.arange(new, dtype=torch.float32) + offset
     index = (place * _step(size, new, factor, False)).floor().long().clamp_max(size - 1)
-    return (_Pick.apply if _is_short(size) else torch.index_select)(x, axis, index)
+    return _Pick.apply(x, axis, index) if _is_short(size) else torch.index_select(x, axis, index)
 
 
 def _linear(x: Tensor, axis: int, new: Any, factor: float | None, align_corners: bool) -> Tensor:
@@ -117,12 +116,17 @@ def _cubic(x: Tensor, axis: int, new: Any, factor: float | None, align_corners: 
 
 
 def _antialiased(
-    kernel: Callable[[Tensor], Tensor], x: Tensor, axis: int, new: Any, *options: Any
+    kernel: Callable[[Tensor], Tensor],
+    x: Tensor,
+    axis: int,
+    new: Any,
+    factor: float | None,
+    align_corners: bool,
 ) -> Tensor:
     size = x.shape[axis]
     if statically_known_true(new == size):
         return x
-    step = _step(size, new, *options)
+    step = _step(size, new, factor, align_corners)
     centres = step * (torch.arange(new)[:, None] + 0.5)
     weights = kernel((torch.arange(size) + 0.5 - centres) / step.clamp_min(1))
     return _multiplied(x, axis, weights / weights.sum(1, keepdim=True))
@@ -146,20 +150,33 @@ def _interpolate(name: str, x: Tensor, sizes: Any, *options: Any) -> Tensor:
     return x.clone() if result is x else result.contiguous()
 
 
-_FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "bilinear": lambda d: (1 - d.abs()).clamp_min(0),
-    "bicubic": lambda d: _cubic_kernel(d, -0.5),
-    "lanczos": lambda d: torch.where(d.abs() < 3, d.sinc() * (d / 3).sinc(), 0.0),
-}
+def _triangle_kernel(distance: Tensor) -> Tensor:
+    return (1 - distance.abs()).clamp_min(0)
+
+
+def _lanczos_kernel(distance: Tensor) -> Tensor:
+    return torch.where(distance.abs() < 3, distance.sinc() * (distance / 3).sinc(), 0.0)
+
+
 _RESAMPLERS: dict[str, Resampler] = {
-    **{f"upsample_nearest{n}d": functools.partial(_nearest, 0.0) for n in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{n}d": functools.partial(_nearest, 0.5) for n in (1, 2, 3)},
-    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _linear),
+    "upsample_nearest1d": functools.partial(_nearest, 0.0),
+    "upsample_nearest2d": functools.partial(_nearest, 0.0),
+    "upsample_nearest3d": functools.partial(_nearest, 0.0),
+    "_upsample_nearest_exact1d": functools.partial(_nearest, 0.5),
+    "_upsample_nearest_exact2d": functools.partial(_nearest, 0.5),
+    "_upsample_nearest_exact3d": functools.partial(_nearest, 0.5),
+    "upsample_linear1d": _linear,
+    "upsample_bilinear2d": _linear,
+    "upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
-    **{f"_upsample_{n}2d_aa": functools.partial(_antialiased, f) for n, f in _FILTERS.items()},
+    "_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle_kernel),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, lambda d: _cubic_kernel(d, -0.5)),
+    "_upsample_lanczos2d_aa": functools.partial(_antialiased, _lanczos_kernel),
 }
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    getattr(getattr(aten, name), overload): functools.partial(_interpolate, name)
-    for name in _RESAMPLERS
-    for overload in ("default", "vec")
-}
+SUBSTITUTES = by_overload(
+    {
+        f"{name}.{overload}": functools.partial(_interpolate, name)
+        for name in _RESAMPLERS
+        for overload in ("default", "vec")
+    }
+)

@@ -64,7 +64,7 @@ def gelu_backward(out: Result, gradient: Value, x: Value, approximate: str) -> V
     return gradient * (z * density + ops.normal_cdf(x))
 
 
-def _along(op: Primitive, x: Value, axis: int) -> Value:
+def _softmax_over(op: Primitive, x: Value, axis: int) -> Value:
     if x.rank == 0:
         return ops.reshape(ops.softmax(ops.reshape(x, (1,)), op), ())
     return ops.move_axis(ops.softmax(ops.move_axis(x, axis, -1), op), -1, axis)
@@ -76,12 +76,12 @@ def _sum(x: Value, axis: int) -> Value:
 
 @rule("_softmax")
 def softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
-    return _along(prims.SOFTMAX, x, axis)
+    return _softmax_over(prims.SOFTMAX, x, axis)
 
 
 @rule("_log_softmax")
 def log_softmax(out: Result, x: Value, axis: int, *_: object) -> Value:
-    return _along(prims.LOG_SOFTMAX, x, axis)
+    return _softmax_over(prims.LOG_SOFTMAX, x, axis)
 
 
 @rule("_softmax_backward_data")
@@ -92,12 +92,10 @@ def softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: obje
 
 @rule("_log_softmax_backward_data")
 def log_softmax_backward(out: Result, gradient: Value, y: Value, axis: int, *_: object) -> Value:
-    is_sparse = (
-        gradient.op is prims.SCATTER and gradient["add"] and gradient["axis"] == axis % y.rank
-    )
-    if is_sparse and gradient.inputs[0].scalar == 0:
-        # As after a cross-entropy: the one-hot gradient over a whole vocabulary is never built.
-        index, source = gradient.inputs[1:]
-        dense = ops.exp(y) * -_sum(source, axis)
-        return ops.scatter(dense, index, source, axis, add=True)
+    match gradient:
+        case Value(prims.SCATTER, [Value(scalar=0), index, source], {"add": True}):
+            # As after a cross-entropy: the one-hot gradient over a vocabulary is never built.
+            if gradient["axis"] == axis % y.rank:
+                dense = ops.exp(y) * -_sum(source, axis)
+                return ops.scatter(dense, index, source, axis, add=True)
     return gradient - ops.exp(y) * _sum(gradient, axis)

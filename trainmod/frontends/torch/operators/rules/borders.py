@@ -53,8 +53,9 @@ def _padding(kind: str, reflects: bool) -> None:
                 border = (
                     reverse(border, axis) if reflects else ops.reduce(prims.SUM, border, [axis])
                 )
-                margins = (int(reflects), size - border.shape[axis] - int(reflects))
-                margins = margins if start == 0 else margins[::-1]
+                edge = 1 if reflects else 0  # a reflection skips the edge itself
+                rest = size - border.shape[axis] - edge
+                margins = (edge, rest) if start == 0 else (rest, edge)
                 gradient = gradient + ops.pad_axis(border, axis, *margins)
         return gradient
 
@@ -75,16 +76,18 @@ def _image_windows(
 
 
 @rule("im2col")
-def im2col(out: Result, x: Value, *options: Any) -> Value:
+def im2col(out: Result, x: Value, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Value:
     x = ops.with_rank(x, 4)
-    patches = unfold(to_rows(x), _image_windows(x.shape[2:], *options))
+    patches = unfold(to_rows(x), _image_windows(x.shape[2:], kernel, dilation, padding, stride))
     return ops.reshape(ops.transpose(patches, (0, 3, 2, 1)), out.shape)
 
 
 @rule("col2im")
-def col2im(out: Result, columns: Value, _: object, *options: Any) -> Value:
+def col2im(
+    out: Result, columns: Value, _: object, kernel: Any, dilation: Any, padding: Any, stride: Any
+) -> Value:
     shape = (1, *out.shape)[-4:]
-    windows = _image_windows(shape[2:], *options)
+    windows = _image_windows(shape[2:], kernel, dilation, padding, stride)
     patches = ops.reshape(columns, (*shape[:2], windows.taps, windows.count))
     patches = with_spare_window(ops.transpose(patches, (0, 3, 2, 1)), windows)
     return ops.reshape(from_rows(fold(patches, windows), shape), out.shape)

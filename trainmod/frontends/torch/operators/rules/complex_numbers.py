@@ -27,6 +27,9 @@ from trainmod.ir.primitive import Primitive
 from trainmod.ir.value import FLOAT, Value
 
 _LONGEST_TRANSFORM = 4096
+_UNSCALED, _BY_ROOT_N, _BY_N = range(3)
+# These change only how the same floats are read.
+_VIEWS = ("view_as_real", "view_as_complex")
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def _sum(op: Primitive, a: Any, b: Any, alpha: Any = 1) -> Pair:
     return Pair(ops.binary(op, a.real, b.real), ops.binary(op, a.imaginary, b.imaginary))
 
 
-def _waves(inputs: Dim, outputs: Dim, points: Dim, scaling: int, is_forward: bool) -> Pair:
+def _dft_matrix(inputs: Dim, outputs: Dim, points: Dim, scaling: int, is_forward: bool) -> Pair:
     """[inputs, outputs] of the matrix of a transform over so many points."""
     if dims.example_of(points) > _LONGEST_TRANSFORM:
         raise NotImplementedError(f"it transforms more than {_LONGEST_TRANSFORM} points at once")
@@ -112,20 +115,21 @@ def _waves(inputs: Dim, outputs: Dim, points: Dim, scaling: int, is_forward: boo
     turns = turns - ops.trunc_div(turns, points) * points
     count = ops.as_value(points, FLOAT)
     angle = turns / count * (-2 * math.pi if is_forward else 2 * math.pi)
-    waves = _polar(1.0 / (ops.as_value(1.0, FLOAT), ops.sqrt(count), count)[scaling], angle)
+    divisor = ops.as_value(1.0, FLOAT) if scaling == _UNSCALED else count
+    waves = _polar(1.0 / (ops.sqrt(divisor) if scaling == _BY_ROOT_N else divisor), angle)
     # Exactly zero at a half turn, or the phase of a real bin would be pi or minus pi by chance.
     return Pair(waves.real, ops.where(ops.eq(turns * 2, points), 0.0, waves.imaginary))
 
 
-def _along(axis: int, x: Value, matrix: Value) -> Value:
+def _multiply_axis(axis: int, x: Value, matrix: Value) -> Value:
     return ops.move_axis(along_axes(ops.move_axis(x, axis, -1), [matrix]), -1, axis)
 
 
 def _transform(out: Result, z: Any, axes: Sequence[int], scaling: int, is_forward: bool) -> Any:
     for axis in reversed(axes):
         size = _pair(z).real.shape[axis]
-        waves = _waves(size, out.shape[axis], size, scaling, is_forward)
-        z = _times(z, waves, functools.partial(_along, axis))
+        waves = _dft_matrix(size, out.shape[axis], size, scaling, is_forward)
+        z = _times(z, waves, functools.partial(_multiply_axis, axis))
     return z
 
 
@@ -135,15 +139,26 @@ def _to_real(out: Result, z: Pair, axes: Sequence[int], scaling: int, points: Di
     # A bin stands for its mirror image too, unless it is its own.
     counts = (bins * 2 < points) + (bins * 2 <= points)
     counts = ops.cast(counts - ops.eq(bins, 0), FLOAT)
-    waves = _times(_waves(bins.shape[0], points, points, scaling, False), counts)
-    return _times(z, waves, functools.partial(_along, axis)).real
+    waves = _times(_dft_matrix(bins.shape[0], points, points, scaling, False), counts)
+    return _times(z, waves, functools.partial(_multiply_axis, axis)).real
+
+
+def _product(out: Result, a: Any, b: Any) -> Pair:
+    return _times(a, b, functools.partial(product, out))
+
+
+def _as_rule(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda out, *args: function(*args)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "complex": Pair,
     "polar": _polar,
-    **dict.fromkeys(("_conj", "_conj_physical", "conj_physical"), _conjugate),
-    **{op.name: functools.partial(_sum, op) for op in (prims.ADD, prims.SUB)},
+    "_conj": _conjugate,
+    "_conj_physical": _conjugate,
+    "conj_physical": _conjugate,
+    "add": functools.partial(_sum, prims.ADD),
+    "sub": functools.partial(_sum, prims.SUB),
     "mul": _times,
     "div": _divide,
     "reciprocal": functools.partial(_divide, 1.0),
@@ -157,27 +172,34 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ne": lambda a, b: ~_equal(a, b),
 }
 _RULES: dict[str, Callable[..., Any]] = {
-    **{name: lambda out, *args, f=f: f(*args) for name, f in _FUNCTIONS.items()},
-    **dict.fromkeys(("mm", "bmm"), lambda out, a, b: _times(a, b, functools.partial(product, out))),
+    "mm": _product,
+    "bmm": _product,
     "_fft_c2c": _transform,
     "_fft_r2c": lambda out, x, axes, scaling, _: _transform(out, x, axes, scaling, True),
     "_fft_c2r": _to_real,
 }
-# What does the same to each part, with the positions of the arguments that have parts.
+_RULES |= {name: _as_rule(function) for name, function in _FUNCTIONS.items()}
+
+# What does the same to each part, by the positions of the arguments that have parts.
+_PARTWISE_BY_POSITIONS = {
+    (): """
+        zeros zeros_like new_zeros zero
+        empty empty_like new_empty empty_strided new_empty_strided
+    """,
+    (0,): """
+        alias detach clone lift_fresh _to_copy neg scalar_tensor
+        view _unsafe_view _reshape_alias squeeze unsqueeze
+        expand repeat permute transpose t flip unfold
+        slice select slice_backward select_backward split split_with_sizes unbind
+        cat stack index index_select gather sum mean cumsum
+    """,
+    (1,): "copy fill full full_like",
+    (0, 2): "index_put masked_fill constant_pad_nd",
+    (0, 3): "index_add scatter_add",
+    (1, 2): "where",
+}
 _PARTWISE = {
-    **dict.fromkeys(("alias", "detach", "clone", "lift_fresh", "_to_copy", "neg"), (0,)),
-    **dict.fromkeys(("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"), (0,)),
-    **dict.fromkeys(("expand", "repeat", "permute", "transpose", "t", "flip", "unfold"), (0,)),
-    **dict.fromkeys(("slice", "select", "slice_backward", "select_backward"), (0,)),
-    **dict.fromkeys(("cat", "stack", "index", "index_select", "gather"), (0,)),
-    **dict.fromkeys(("sum", "mean", "cumsum", "split", "split_with_sizes", "unbind"), (0,)),
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like"), ()),
-    **dict.fromkeys(("new_empty", "empty_strided", "new_empty_strided"), ()),
-    **dict.fromkeys(("copy", "fill", "full", "full_like"), (1,)),
-    **dict.fromkeys(("index_put", "masked_fill", "constant_pad_nd"), (0, 2)),
-    **dict.fromkeys(("index_add", "scatter_add"), (0, 3)),
-    "scalar_tensor": (0,),
-    "where": (1, 2),
+    name: positions for positions, names in _PARTWISE_BY_POSITIONS.items() for name in names.split()
 }
 
 
@@ -206,10 +228,16 @@ def involves(*items: Any) -> bool:
     )
 
 
+def has_rule(operator: str) -> bool:
+    """Whether an operator, such as `aten::mul`, takes complex tensors."""
+    name = operator.removeprefix("aten::")
+    return name in _VIEWS or name in _PARTWISE or name in _RULES
+
+
 def rule_for(operator: str, arguments: Sequence[Any], results: Any) -> Callable[..., Any] | None:
     """A rule for a call on these tensors, some of which are complex."""
     name = operator.removeprefix("aten::")
-    if name in ("view_as_real", "view_as_complex"):
+    if name in _VIEWS:
         return lambda out, x: x
     inner = functools.partial(_partwise, name) if name in _PARTWISE else _RULES.get(name)
     reinterprets = name == "view" and isinstance(arguments[1], torch.dtype)

@@ -12,11 +12,26 @@ from trainmod.ir.primitive import Primitive
 from trainmod.ir.value import FLOAT, Value
 from trainmod.ir.windows import Windows
 
+# A number for each axis of an image, or one for all of them.
+Sizes = Sequence[Any]
 
-def windows_of(image: dims.Shape, places: dims.Shape, *options: Sequence[Any]) -> Windows:
-    """From kernel, stride, padding and dilation, each of which may be one number for all axes."""
-    rank = len(image)
-    return Windows(image, places, *(tuple(x) * (rank // len(x)) for x in options))
+
+def windows_of(
+    image: dims.Shape,
+    places: dims.Shape,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+) -> Windows:
+    """Describe the windows of a convolution or pool, from PyTorch's arguments."""
+
+    def per_axis(sizes: Sizes) -> tuple[Any, ...]:
+        return tuple(sizes) * (len(image) // len(sizes))
+
+    return Windows(
+        image, places, per_axis(kernel), per_axis(stride), per_axis(padding), per_axis(dilation)
+    )
 
 
 def as_image_operator(
@@ -51,26 +66,52 @@ def _forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
 
 
 @rule("convolution")
-def convolve(out: Result, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
-    *geometry, transposed, _, groups = options
+def convolve(
+    out: Result,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    _output_padding: Sizes,
+    groups: int,
+) -> Value:
     if x.dtype != FLOAT:
         raise NotImplementedError("its tensors are not floating-point")
     if transposed:
-        windows = windows_of(out.shape[2:], x.shape[2:], weight.shape[2:], *geometry)
+        windows = windows_of(
+            out.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation
+        )
         y = convolution.input_gradient(x, weight, windows, groups)
     else:
-        windows = windows_of(x.shape[2:], out.shape[2:], weight.shape[2:], *geometry)
+        windows = windows_of(
+            x.shape[2:], out.shape[2:], weight.shape[2:], stride, padding, dilation
+        )
         y = _forward(x, weight, windows, groups)
     return y if bias is None else y + ops.along(bias, 1, y.rank)
 
 
 @rule("convolution_backward")
 def convolve_backward(
-    outs: list[Result | None], gradient: Value, x: Value, weight: Value, _: object, *options: Any
+    outs: list[Result | None],
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    _bias_shape: object,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    _output_padding: Sizes,
+    groups: int,
+    *_: object,
 ) -> list[Value]:
-    *geometry, transposed, _, groups, _ = options
     image, result = (gradient, x) if transposed else (x, gradient)
-    windows = windows_of(image.shape[2:], result.shape[2:], weight.shape[2:], *geometry)
+    windows = windows_of(
+        image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation
+    )
     # In this order, the windows kept from the forward pass are freed before new ones are made.
     of_weight = convolution.weight_gradient(result, image, windows, groups)
     of_bias = ops.reshape(ops.reduce(prims.SUM, gradient, [0, *range(2, x.rank)]), (-1,))

@@ -14,7 +14,7 @@ from trainmod.ir import primitives as prims
 from trainmod.ir.value import FLOAT, Value
 
 
-def _inverse_root(variance: Value, eps: float) -> Value:
+def _rstd(variance: Value, eps: float) -> Value:
     return 1.0 / ops.sqrt(variance + eps)
 
 
@@ -24,8 +24,8 @@ def _statistics(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return mean, ops.reduce(prims.MEAN, centred * centred, axes)
 
 
-def _normalised(x: Value, mean: Value, inverse: Value) -> Value:
-    return (x - mean) * inverse
+def _normalised(x: Value, mean: Value, rstd: Value) -> Value:
+    return (x - mean) * rstd
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -33,9 +33,10 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-def _input_gradient(gradient: Value, normal: Value, inverse: Value, axes: Sequence[int]) -> Value:
-    along = normal * ops.reduce(prims.MEAN, gradient * normal, axes)
-    return (gradient - ops.reduce(prims.MEAN, gradient, axes) - along) * inverse
+def _input_gradient(gradient: Value, x_hat: Value, rstd: Value, axes: Sequence[int]) -> Value:
+    dot = ops.reduce(prims.MEAN, gradient * x_hat, axes)
+    projection = x_hat * dot
+    return (gradient - ops.reduce(prims.MEAN, gradient, axes) - projection) * rstd
 
 
 def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
@@ -58,8 +59,8 @@ def layer_norm(
     outs: list[Result], x: Value, shape: list[int], weight: Any, bias: Any, eps: float
 ) -> Any:
     mean, variance = _statistics(x, range(x.rank - len(shape), x.rank))
-    inverse = _inverse_root(variance, eps)
-    return [_affine(_normalised(x, mean, inverse), weight, bias), mean, inverse]
+    rstd = _rstd(variance, eps)
+    return [_affine(_normalised(x, mean, rstd), weight, bias), mean, rstd]
 
 
 @rule("native_layer_norm_backward")
@@ -69,16 +70,16 @@ def layer_norm_backward(
     x: Value,
     shape: list[int],
     mean: Value,
-    inverse: Value,
+    rstd: Value,
     weight: Any,
     *_: object,
 ) -> Any:
     outer, inner = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
-    normal = _normalised(x, mean, inverse)
+    x_hat = _normalised(x, mean, rstd)
     return _shaped(
         outs,
-        _input_gradient(_affine(gradient, weight, None), normal, inverse, inner),
-        ops.reduce(prims.SUM, gradient * normal, outer),
+        _input_gradient(_affine(gradient, weight, None), x_hat, rstd, inner),
+        ops.reduce(prims.SUM, gradient * x_hat, outer),
         ops.reduce(prims.SUM, gradient, outer),
     )
 
@@ -88,43 +89,54 @@ def _grouped(x: Value, groups: int) -> Value:
 
 
 @rule("native_group_norm")
-def group_norm(outs: list[Result], x: Value, weight: Any, bias: Any, *options: Any) -> Any:
-    groups, eps = options[-2:]
+def group_norm(
+    outs: list[Result],
+    x: Value,
+    weight: Any,
+    bias: Any,
+    _batch: object,
+    _channels: object,
+    _pixels: object,
+    groups: int,
+    eps: float,
+) -> Any:
     mean, variance = _statistics(_grouped(x, groups), (2, 3))
-    inverse = _inverse_root(variance, eps)
-    normal = ops.reshape(_normalised(_grouped(x, groups), mean, inverse), x.shape)
-    return _shaped(outs, _affine(normal, *_per_channel(x, weight, bias)), mean, inverse)
+    rstd = _rstd(variance, eps)
+    x_hat = ops.reshape(_normalised(_grouped(x, groups), mean, rstd), x.shape)
+    return _shaped(outs, _affine(x_hat, *_per_channel(x, weight, bias)), mean, rstd)
 
 
 @rule("native_group_norm_backward")
 def group_norm_backward(
-    outs: list[Result], gradient: Value, x: Value, mean: Value, inverse: Value, weight: Any, *_: Any
+    outs: list[Result], gradient: Value, x: Value, mean: Value, rstd: Value, weight: Any, *_: Any
 ) -> Any:
     groups = mean.shape[1]
-    mean, inverse = (ops.reshape(v, (*v.shape, 1, 1)) for v in (mean, inverse))
-    normal = _normalised(_grouped(x, groups), mean, inverse)
+    mean, rstd = (ops.reshape(v, (*v.shape, 1, 1)) for v in (mean, rstd))
+    x_hat = _normalised(_grouped(x, groups), mean, rstd)
     weighted = _grouped(_affine(gradient, *_per_channel(x, weight, None)), groups)
     return _shaped(
         outs,
-        _input_gradient(weighted, normal, inverse, (2, 3)),
-        ops.reduce(prims.SUM, gradient * ops.reshape(normal, x.shape), _all_but_channels(x)),
+        _input_gradient(weighted, x_hat, rstd, (2, 3)),
+        ops.reduce(prims.SUM, gradient * ops.reshape(x_hat, x.shape), _all_but_channels(x)),
         ops.reduce(prims.SUM, gradient, _all_but_channels(x)),
     )
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit")
 def batch_norm(outs: list[Result], x: Value, weight: Any, bias: Any, *options: Any) -> Any:
+    # One overload has no running statistics.
     *running, training, momentum, eps = options
     weight, bias, *running = _per_channel(x, weight, bias, *running)
     if not training:
         # One product and one sum, which fold into a frozen convolution before them.
-        scale = _affine(_inverse_root(running[1], eps), weight, None)
-        shift = _affine(-running[0], scale, bias)
+        running_mean, running_variance = running
+        scale = _affine(_rstd(running_variance, eps), weight, None)
+        shift = _affine(-running_mean, scale, bias)
         return [_affine(x, scale, shift), *(ops.full(out.shape, 0.0) for out in outs[1:])]
     mean, variance = _statistics(x, _all_but_channels(x))
-    inverse = _inverse_root(variance, eps)
+    rstd = _rstd(variance, eps)
     results: list[Any] = _shaped(
-        outs, _affine(_normalised(x, mean, inverse), weight, bias), mean, inverse
+        outs, _affine(_normalised(x, mean, rstd), weight, bias), mean, rstd
     )
     count = ops.as_value(dims.numel(x.shape[axis] for axis in _all_but_channels(x)), FLOAT)
     unbiased = variance * (count / ops.maximum(count - 1.0, 1.0))
@@ -142,17 +154,26 @@ def frozen_batch_norm(outs: list[Result], *args: Any) -> Any:
 
 @rule("native_batch_norm_backward")
 def batch_norm_backward(
-    outs: list[Result], gradient: Value, x: Value, weight: Any, *rest: Any
+    outs: list[Result],
+    gradient: Value,
+    x: Value,
+    weight: Any,
+    running_mean: Any,
+    running_variance: Any,
+    mean: Any,
+    rstd: Any,
+    training: bool,
+    eps: float,
+    *_: object,
 ) -> Any:
-    running_mean, running_variance, mean, inverse, training, eps, _ = rest
     if not training:
-        mean, inverse = running_mean, _inverse_root(running_variance, eps)
-    weight, mean, inverse = _per_channel(x, weight, mean, inverse)
+        mean, rstd = running_mean, _rstd(running_variance, eps)
+    weight, mean, rstd = _per_channel(x, weight, mean, rstd)
     axes = _all_but_channels(x)
-    normal = _normalised(x, mean, inverse)
-    along, total = (ops.reduce(prims.SUM, v, axes) for v in (gradient * normal, gradient))
+    x_hat = _normalised(x, mean, rstd)
+    dot, total = (ops.reduce(prims.SUM, v, axes) for v in (gradient * x_hat, gradient))
     if training:
         count = dims.numel(x.shape[axis] for axis in axes)
         gradient = gradient - total / count
-        gradient = gradient - normal * (along / count)
-    return _shaped(outs, gradient * _affine(inverse, weight, None), along, total)
+        gradient = gradient - x_hat * (dot / count)
+    return _shaped(outs, gradient * _affine(rstd, weight, None), dot, total)

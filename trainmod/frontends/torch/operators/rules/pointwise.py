@@ -47,7 +47,7 @@ def atan2(y: Operand, x: Operand) -> Value:
     return ops.where(x < 0.0, angle + ops.where(y < 0.0, -math.pi, math.pi), angle)
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
+def _split_bits(x: Value) -> tuple[Value, Value]:
     """Two floats of twelve bits each that add up to `x`, so that their products are exact."""
     high = rounded_to(x, 12)
     return high, x - high
@@ -58,12 +58,12 @@ def _less_multiples(a: Value, b: Value) -> Value:
     times = ops.unary(prims.ROUND, a / b)
     product = times * b
     error = -product
-    for left, right in itertools.product(_halves(times), _halves(b)):
+    for left, right in itertools.product(_split_bits(times), _split_bits(b)):
         error = error + left * right
     return ops.where(ops.eq(times, 0.0), a, a - product - error)
 
 
-def _rest(a: Operand, b: Operand, rounding: str) -> Value:
+def _remainder(a: Operand, b: Operand, rounding: str) -> Value:
     """What a division leaves: with the sign of `a` if it truncates, and else with that of `b`."""
     if promoted(a, b) != FLOAT:
         return a - _divide(a, b, rounding) * b
@@ -142,13 +142,17 @@ def _logical(op: Primitive) -> Callable[[Value, Value], Value]:
     return lambda a, b: ops.binary(op, ops.cast(a, BOOL), ops.cast(b, BOOL))
 
 
-_BITWISE = (prims.AND, prims.OR, prims.XOR)
+def _shift_left(x: Value, n: Operand) -> Value:
+    return x * _two_to(n)
+
+
+def _shift_right(x: Value, n: Operand) -> Value:
+    return _divide(x, _two_to(n), "floor")
+
+
 _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
-    **{
-        op.name: functools.partial(ops.unary, op)
-        for op in prims.UNARY - {prims.NOT, prims.ROUND, prims.FLOOR, prims.CEIL}
-    },
-    **dict.fromkeys(("sign", "sgn"), _sign),
+    "sign": _sign,
+    "sgn": _sign,
     "logical_not": operator.invert,
     "bitwise_not": lambda x: ~x if x.dtype == BOOL else -1 - x,
     "reciprocal": lambda x: 1.0 / x,
@@ -166,12 +170,6 @@ _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     "trunc": lambda x: trunc(x) if x.dtype == FLOAT else x,
 }
 _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
-    **{
-        op.name: functools.partial(ops.binary, op)
-        for op in (prims.MUL, prims.MAXIMUM, prims.MINIMUM, *prims.COMPARISONS)
-    },
-    **{f"bitwise_{op}": functools.partial(ops.binary, op) for op in _BITWISE},
-    **{f"logical_{op}": _logical(op) for op in _BITWISE},
     "ne": lambda a, b: ~ops.eq(a, b),
     "gt": lambda a, b: ops.binary(prims.LT, b, a),
     "ge": lambda a, b: ops.binary(prims.LE, b, a),
@@ -179,14 +177,22 @@ _TWO_OPERANDS: dict[str, Callable[[Operand, Operand], Value]] = {
     "hypot": _hypot_of_any,
     "fmax": _unless_nan(prims.MAXIMUM),
     "fmin": _unless_nan(prims.MINIMUM),
-    "fmod": lambda a, b: _rest(a, b, "trunc"),
-    "remainder": lambda a, b: _rest(a, b, "floor"),
+    "fmod": lambda a, b: _remainder(a, b, "trunc"),
+    "remainder": lambda a, b: _remainder(a, b, "floor"),
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
-    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), lambda a, n: a * _two_to(n)),
-    **dict.fromkeys(
-        ("__rshift__", "bitwise_right_shift"), lambda a, n: _divide(a, _two_to(n), "floor")
-    ),
+    "__lshift__": _shift_left,
+    "bitwise_left_shift": _shift_left,
+    "__rshift__": _shift_right,
+    "bitwise_right_shift": _shift_right,
 }
+# The operators that are just the primitive of the same name.
+for _op in prims.UNARY - {prims.NOT, prims.SIGN, prims.ROUND, prims.FLOOR, prims.CEIL}:
+    _ONE_OPERAND[_op.name] = functools.partial(ops.unary, _op)
+for _op in (prims.MUL, prims.MAXIMUM, prims.MINIMUM, *prims.COMPARISONS):
+    _TWO_OPERANDS[_op.name] = functools.partial(ops.binary, _op)
+for _op in (prims.AND, prims.OR, prims.XOR):
+    _TWO_OPERANDS[f"bitwise_{_op}"] = functools.partial(ops.binary, _op)
+    _TWO_OPERANDS[f"logical_{_op}"] = _logical(_op)
 for _name, _function in (_ONE_OPERAND | _TWO_OPERANDS).items():
     rule(_name)(lambda out, *operands, function=_function: function(*operands))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainmod.frontends.torch.operators.rules.convolution import (
+    Sizes,
     as_image_operator,
     fits_image_operator,
     windows_of,
@@ -20,8 +21,14 @@ def _batched(x: Value, rank: int) -> Value:
     return ops.with_rank(x, rank + 2)
 
 
-def _windows(x: Value, pooled: dims.Shape, *options: Any) -> Windows:
-    kernel, stride, padding, dilation = options
+def _windows(
+    x: Value,
+    pooled: dims.Shape,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes = (1,),
+) -> Windows:
     rank = x.rank - 2
     return windows_of(x.shape[2:], pooled[-rank:], kernel, stride or kernel, padding, dilation)
 
@@ -34,7 +41,7 @@ def _divisors(windows: Windows, count_padding: bool, divisor: int | None) -> Any
     for axis, size in enumerate(windows.image):
         padding = windows.padding[axis]
         start = ops.arange(windows.places[axis]) * windows.stride[axis] - padding
-        end = ops.minimum(start + windows.kernel[axis], size + padding * count_padding)
+        end = ops.minimum(start + windows.kernel[axis], size + padding if count_padding else size)
         covered = end - (start if count_padding else ops.maximum(start, 0))
         total = total * ops.along(covered, axis, len(windows.image))
     return ops.reshape(ops.cast(total, FLOAT), (windows.count, 1))
@@ -61,10 +68,18 @@ def along_axes(x: Value, matrices: list[Value], *, transposed: bool = False) -> 
 
 def _register(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
-    def max_pool(outs: list[Result], x: Value, *options: Any) -> list[Value]:
+    def max_pool(
+        outs: list[Result],
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        *_: object,
+    ) -> list[Value]:
         x = _batched(x, rank)
         x = ops.widen(x) if x.dtype.itemsize >= 4 else ops.cast(x, FLOAT)
-        windows = _windows(x, outs[0].shape, *options[:4])
+        windows = _windows(x, outs[0].shape, kernel, stride, padding, dilation)
         if x.dtype == FLOAT and fits_image_operator(windows):
             y = as_image_operator(prims.MAX_POOL, [x], windows, x.shape[1], kernel=windows.kernel)
         else:
@@ -72,9 +87,18 @@ def _register(rank: int) -> None:
         return [ops.reshape(v, outs[0].shape) for v in (y, pooling.positions(x, windows))]
 
     @rule(f"max_pool{rank}d_with_indices_backward")
-    def max_pool_backward(out: Result, gradient: Value, x: Value, *options: Any) -> Value:
+    def max_pool_backward(
+        out: Result,
+        gradient: Value,
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        dilation: Sizes,
+        *_: object,
+    ) -> Value:
         gradient, x = _batched(gradient, rank), _batched(x, rank)
-        windows = _windows(x, gradient.shape, *options[:4])
+        windows = _windows(x, gradient.shape, kernel, stride, padding, dilation)
         spread = Value(
             prims.MAX_POOL_GRADIENT,
             [gradient, x],
@@ -86,19 +110,40 @@ def _register(rank: int) -> None:
         return ops.reshape(spread, out.shape)
 
     @rule(f"avg_pool{rank}d")
-    def average_pool(out: Result, x: Value, *options: Any) -> Value:
+    def average_pool(
+        out: Result,
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        _ceil_mode: bool,
+        count_padding: bool,
+        divisor: int | None,
+    ) -> Value:
         x = _batched(x, rank)
-        windows = _windows(x, out.shape, *options[:3], [1])
+        windows = _windows(x, out.shape, kernel, stride, padding)
         total = ops.reduce(prims.SUM, unfold(to_rows(x), windows), [2])
         total = ops.reshape(total, (x.shape[0], windows.count, x.shape[1]))
-        rows = total / _divisors(windows, *options[4:])
+        rows = total / _divisors(windows, count_padding, divisor)
         return ops.reshape(from_rows(rows, (*x.shape[:2], *windows.places)), out.shape)
 
     @rule(f"avg_pool{rank}d_backward")
-    def average_pool_backward(out: Result, gradient: Value, x: Value, *options: Any) -> Value:
+    def average_pool_backward(
+        out: Result,
+        gradient: Value,
+        x: Value,
+        kernel: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        _ceil_mode: bool,
+        count_padding: bool,
+        divisor: int | None,
+    ) -> Value:
         gradient, x = _batched(gradient, rank), _batched(x, rank)
-        windows = _windows(x, gradient.shape, *options[:3], [1])
-        rows = with_spare_window(to_rows(gradient) / _divisors(windows, *options[4:]), windows)
+        windows = _windows(x, gradient.shape, kernel, stride, padding)
+        rows = with_spare_window(
+            to_rows(gradient) / _divisors(windows, count_padding, divisor), windows
+        )
         batch, count, channels = rows.shape
         patches = ops.reshape(rows, (batch, count, 1, channels))
         patches = ops.expand(patches, (batch, count, windows.taps, channels))

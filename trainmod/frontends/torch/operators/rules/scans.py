@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.operators.rules.registry import decomposition
 
 State = tuple[Tensor, ...]
@@ -32,7 +33,7 @@ def scan(combine: Callable[[State, State], State], state: State, axis: int) -> S
 
 
 def _longest(size: Any) -> int:
-    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    bound = compat.upper_bound(size)
     # For a size with no bound, the comparison becomes a condition that every batch must meet.
     if bound > _LONGEST and size > _LONGEST:
         raise NotImplementedError(f"it runs over more than {_LONGEST} entries")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.operators.rules.registry import decomposition
 
 
@@ -16,7 +17,9 @@ def scatter_extreme(x: Tensor, axis: int, index: Tensor, source: Tensor, largest
 
     Of several writes to one place the last stays, so they are made in order of size.
     """
-    keys = source if largest else -source if source.is_floating_point() else ~source
+    keys = source
+    if not largest:
+        keys = -source if source.is_floating_point() else ~source
     order = keys.argsort(dim=axis, stable=True)
     return x.scatter(axis, index.gather(axis, order), source.gather(axis, order))
 
@@ -110,7 +113,7 @@ def max_unpool(x: Tensor, index: Tensor, image: list[int], *_: Any) -> Tensor:
 
 @decomposition("as_strided_scatter")
 def strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offset: Any = None) -> Any:
-    if x._base is not None or not x.is_contiguous():
+    if compat.view_base(x) is not None or not x.is_contiguous():
         raise NotImplementedError("it is given a view of other storage")
     x = x.clone()
     x.as_strided(shape, strides, offset).copy_(source)

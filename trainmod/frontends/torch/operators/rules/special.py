@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.operators.rules.registry import Result, rule
 from trainmod.ir import ops
 from trainmod.ir import primitives as prims
@@ -32,7 +32,7 @@ class _Fit:
     @functools.cached_property
     def _coefficients(self) -> list[float]:
         points = np.polynomial.chebyshev.chebpts1(48)
-        with _disable_current_modes():
+        with compat.no_dispatch_modes():
             values = self._function(torch.tensor(points * self._radius + self._middle)).numpy()
         series = np.polynomial.chebyshev.chebfit(points, values, len(points) - 1)
         return list(map(float, np.polynomial.chebyshev.chebtrim(series, 3e-8 * abs(series[0]))))
@@ -142,8 +142,8 @@ def _lgamma(x: Value) -> Value:
 
 def _powers_of_steps(x: Value, exponent: ops.Operand) -> tuple[Value, Value]:
     """The sum of (x + k) ** -exponent over the first few k, and the x + k that comes next."""
-    terms = [(x + float(k)) ** (0.0 - exponent) for k in range(_LARGE)]
-    return functools.reduce(operator.add, terms[::-1]), x + float(_LARGE)
+    terms = [(x + k) ** -exponent for k in range(_LARGE)]
+    return functools.reduce(operator.add, terms[::-1]), x + _LARGE
 
 
 def _zeta(s: ops.Operand, x: Value) -> Value:
@@ -154,7 +154,7 @@ def _zeta(s: ops.Operand, x: Value) -> Value:
         series = series + term * (b / math.factorial(2 * k))
         rising = (s + (2.0 * k - 1)) * (s + 2.0 * k)
         term = term * rising / (z * z)
-    return total + series * z ** (0.0 - s)
+    return total + series * z**-s
 
 
 def _polygamma(n: int, x: Value) -> Value:
