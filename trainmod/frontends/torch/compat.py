@@ -7,8 +7,9 @@ one, this is the file to mend. It only forwards to torch, so verification may us
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any, NamedTuple
 
 import sympy
@@ -31,6 +32,7 @@ from torch.export.dynamic_shapes import _DimHintType as DimHintType
 from torch.export.dynamic_shapes import _StaticDim as StaticDim
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules import batchnorm, linear_cross_entropy, transformer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -44,6 +46,7 @@ __all__ = [
     "DimHintType",
     "FakeTensor",
     "OpOverload",
+    "RecursiveScriptModule",
     "StaticDim",
     "TorchDispatchMode",
     "make_contiguous_strides_for",
@@ -211,7 +214,7 @@ def post_accumulate_hooks(x: Tensor) -> list[Function]:
 
 def is_accumulator(node: Any) -> bool:
     """Whether `node` is one that fills a leaf's `.grad`."""
-    return isinstance(node, torch._C._functions.AccumulateGrad)
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def newest_node_number() -> int:
@@ -228,6 +231,51 @@ def running_node_number() -> int | None:
 def views_replayed() -> Context:
     """Make autograd differentiate a write to a view by the view's operators, not by strides."""
     return torch.autograd.grad_mode._force_original_view_tracking(True)
+
+
+# Custom Functions, whose arguments pass no mode. From torch 2.14 on, `apply` is written in C++.
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+
+
+@contextlib.contextmanager
+def function_arguments_converted(convert: Function) -> Iterator[None]:
+    """In this thread, pass the arguments of every custom Function through `convert`."""
+    thread: int | None = threading.get_ident()
+    unwrap = functorch_utils.unwrap_dead_wrappers
+
+    def converted(arguments: Any) -> Any:
+        return convert(arguments) if threading.get_ident() == thread else arguments
+
+    def unwrap_converted(args: Any) -> Any:
+        return unwrap(converted(args))
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return _APPLY.__get__(None, cls)(*converted(args), **converted(kwargs))
+
+    patch: Any
+    if isinstance(_APPLY, classmethod):
+        # It calls this, also where it was bound to another name before the trace.
+        place, patch = Attribute(functorch_utils, "unwrap_dead_wrappers"), unwrap_converted
+    else:
+        place, patch = Attribute(torch.autograd.Function, "apply"), classmethod(apply)
+    original = vars(place.owner)[place.name]
+    try:
+        setattr(*place, patch)
+        yield
+    finally:
+        thread = None
+        setattr(*place, original)
+
+
+def rebound_apply(x: Any) -> Function | None:
+    """If `x` is the C++ `apply` of a Function, one that `function_arguments_converted` reaches."""
+    if type(x) is not BuiltinMethodType or x.__name__ != "apply":
+        return None
+    function: Any = x.__self__
+    if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
+        return None
+    return lambda *args, **kwargs: function.apply(*args, **kwargs)
 
 
 # Dynamic sizes. A `size` here is a SymInt, a SymFloat or a SymBool.
@@ -310,15 +358,14 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
         ranges = tuple((symbol, ValueRanges(least, int_oo)) for symbol in fact.free_symbols)
         return self._maybe_evaluate_static(fact, var_to_range=ranges) is sympy.true
 
-    def evaluate_sym_node(
-        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         question, traced = sym_node.expr, sym_node.hint
         if traced is not None and question.free_symbols and not self._suppress_guards_tls():
-            answer = self.answer(question, traced, fallback_value)
+            # The other parameters differ between releases, but this one is always passed by name.
+            answer = self.answer(question, traced, kwargs.get("fallback_value"))
             if answer is not None:
                 return sympy.true if answer else sympy.false
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs)
 
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
         self.on_elimination(a)
@@ -342,8 +389,6 @@ CHUNKED_LOSS = Attribute(linear_cross_entropy, "_linear_cross_entropy_batch_chun
 CHUNKED_LOSS_UNREDUCED = Attribute(linear_cross_entropy, f"{CHUNKED_LOSS.name}_no_reduction")
 VALIDATES_DISTRIBUTIONS = Attribute(Distribution, "_validate_args")
 ATTENTION_FAST_PATH = Attribute(torch.backends.mha, "_is_fastpath_enabled")
-# Every call of a custom autograd Function hands its arguments to this.
-UNWRAP_FUNCTION_ARGUMENTS = Attribute(functorch_utils, "unwrap_dead_wrappers")
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ def written_arguments(op: OpOverload, args: Sequence[Any]) -> list[Any]:
 
 def overloads(name: str, namespace: str = "aten") -> list[OpOverload]:
     """All the overloads of an operator, and none if there is no such operator."""
-    packet = getattr(getattr(torch.ops, namespace), name, None)
+    packet: Any = getattr(getattr(torch.ops, namespace), name, None)
     if not hasattr(packet, "overloads"):
         return []
     return [getattr(packet, overload) for overload in packet.overloads()]

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.tensors import to_array
 from trainmod.frontends.torch.tracing.joint import Trace
 from trainmod.frontends.torch.weights import Weights
 from trainmod.ir import dims
-from trainmod.ir.evaluate import Array, evaluate
+from trainmod.ir.evaluate import evaluate
 from trainmod.module.manifest import RANDOM_STATE
 
 _TOLERANCE = 1e-4

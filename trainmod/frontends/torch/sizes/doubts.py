@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trainmod import extents
+from trainmod.arrays import Array
 from trainmod.errors import ExportError
 from trainmod.extents import Extent
 from trainmod.frontends.torch.calling import Call
@@ -20,7 +21,6 @@ from trainmod.frontends.torch.sizes import agreement
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.tracing.joint import Traced
 from trainmod.frontends.torch.weights import Weights
-from trainmod.ir.evaluate import Array
 from trainmod.ir.samples import evaluate_at
 from trainmod.ir.size_conditions import size_conditions
 

@@ -155,7 +155,7 @@ class Reach:
                 self.holders.append(holders.GeneratorState(x, path))
         elif issubclass(kind, weakref.ref):
             self._add(weakref.ref.__call__(x), f"{path}()")
-        elif issubclass(kind, torch.jit.RecursiveScriptModule):
+        elif issubclass(kind, compat.RecursiveScriptModule):
             self.holders.append(holders.ScriptedMode(x, path))
         elif kind is _CACHE:
             self.holders.append(holders.Cache(x, path))

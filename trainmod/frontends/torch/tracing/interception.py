@@ -45,13 +45,7 @@ class Interception(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        # The arguments of a custom Function pass no mode, but they all pass this function.
-        unwrap = compat.UNWRAP_FUNCTION_ARGUMENTS.get()
-
-        def substitute(args: Any) -> Any:
-            return unwrap(self._substituted(args))
-
-        with process.replaced_here(*compat.UNWRAP_FUNCTION_ARGUMENTS, substitute), self:
+        with compat.function_arguments_converted(self._substituted), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

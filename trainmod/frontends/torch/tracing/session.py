@@ -134,10 +134,13 @@ class Session:
             table, key = self._places[name][0]
             table[key] = stand_ins.fakes[name]
             stand_ins.release(name)
-        for slot in self.snapshot.slots() if self._installs else ():
-            found = stand_ins.name_of(slot.before)
+        for slot in self.snapshot.slots():
+            found = stand_ins.name_of(slot.before) if self._installs else None
             if found is not None and found not in self._rebound:
                 slot.set(stand_ins.fakes[found])
+            # As after `sign = Sign.apply`, which would be handed the weights themselves.
+            elif (apply := compat.rebound_apply(slot.before)) is not None:
+                slot.set(apply)
 
     def _inputs(
         self, call: Call, shapes: Mapping[str, list[Any]]
