@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Set
 
 import numpy as np
@@ -71,11 +70,3 @@ class Weights:
         """What PyTorch would save, and training does not change."""
         names = (self.arrays.keys() & self._stored) - self.trained - updated
         return {name: self.arrays[name] for name in sorted(names)}
-
-
-def fingerprint(arrays: Mapping[str, Array]) -> str:
-    digest = hashlib.sha256()
-    for name, array in arrays.items():
-        digest.update(f"{name}:{array.dtype}:{array.shape}:".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
