@@ -130,11 +130,10 @@ def _computing(op: OpOverload) -> Handling:
     if name == "aten::as_strided":
         return {Way.STRIDED_VIEW: None}
     is_convolution = name.startswith("aten::convolution")
-    takes_complex = complex_numbers.rule_for(name, (None, None), None) is not None
     found = {
         Way.SIZED_SHAPE: sized_views.SHAPES.get(op),
         Way.CONVOLUTION_SHAPE: sized_views.convolution if is_convolution else None,
-        Way.COMPLEX_RULE: complex_numbers.rule_for if takes_complex else None,
+        Way.COMPLEX_RULE: complex_numbers.rule_for if complex_numbers.has_rule(name) else None,
         Way.RULE: RULES.get(name),
         Way.DECOMPOSITION: _decomposition(op),
     }
