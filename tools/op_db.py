@@ -29,13 +29,14 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import trainmod
+from trainmod.backends.table import BACKENDS
 from trainmod.frontends.torch.front_end import TorchFrontEnd
 from trainmod.frontends.torch.operators import randomness
 from trainmod.frontends.torch.verification import Subject
 from trainmod.frontends.torch.verification.oracle import eagerly
 from trainmod.module.manifest import RANDOM_STATE
 
-BACKENDS = {"executorch": ".pte", "onnxruntime": ".onnx", "onnxruntime-training": ""}
+SUFFIXES = {backend.name: backend.suffix or "" for backend in BACKENDS}
 SECONDS_PER_ENTRY = 600
 VERDICTS = ("wrong", "refused", "right", "skipped")
 GROUPS = {
@@ -184,7 +185,7 @@ def misses(model, path):
 def judge(samples, backend):
     model = Samples(samples)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"model{BACKENDS[backend]}")
+        path = Path(folder, f"model{SUFFIXES[backend]}")
         try:
             trainmod.export(model, tuple(model.inputs), path, verify=False)
             why = "; ".join(misses(model, path))
@@ -273,7 +274,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("results", type=Path)
-    parser.add_argument("--backend", action="append", choices=BACKENDS)
+    parser.add_argument("--backend", action="append", choices=SUFFIXES)
     parser.add_argument("--samples", type=int, default=8, help="the most to try of one entry")
     parser.add_argument("--only", default="", help="a pattern that entries' names must contain")
     parser.add_argument("--again", action="store_true", help="redo entries that were not right")
@@ -285,7 +286,7 @@ def main():
     torch.set_num_threads(1)
 
     table = {name: entry for name, entry in entries().items() if re.search(options.only, name)}
-    wanted = [(name, backend) for backend in options.backend or BACKENDS for name in table]
+    wanted = [(name, backend) for backend in options.backend or SUFFIXES for name in table]
     done = read(options.results)
     jobs = [
         job

@@ -63,7 +63,7 @@ def run_error(error: Exception) -> Exception:
 
 
 def guard_error(index: int, size: int) -> InputError:
-    """For the `index` that a guard of `guards` saw, which is `size` too low if negative."""
+    """For the `index` that a foreign graph's guard saw, which is `size` too low if negative."""
     if index < 0:
         index += size
     return InputError(
