@@ -42,6 +42,13 @@ def test_a_slice_may_clamp_or_be_empty(backend, tmp_path):
     assert programs.judge(Program(lines), tmp_path, backend) == RIGHT
 
 
+@pytest.fixture
+def strictest(request):
+    """ExecuTorch, which plans memory for the sizes, unless `--backend` leaves it out."""
+    chosen = request.config.getoption("backend") or ["executorch"]
+    return "executorch" if "executorch" in chosen else chosen[0]
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -52,8 +59,8 @@ def test_a_slice_may_clamp_or_be_empty(backend, tmp_path):
     ],
     ids=["equal sizes", "sizes of one", "signs that change", "pieces"],
 )
-def test_the_example_ties_nothing(program, tmp_path):
-    assert programs.judge(program, tmp_path, "executorch") == RIGHT
+def test_the_example_ties_nothing(program, strictest, tmp_path):
+    assert programs.judge(program, tmp_path, strictest) == RIGHT
 
 
 @pytest.mark.parametrize(
@@ -98,10 +105,10 @@ def test_the_check_of_a_program_can_fail(tmp_path):
     assert programs.judge(program, tmp_path, "onnxruntime")[0] == "wrong"
 
 
-def test_a_remainder_of_a_negative_size_is_pythons(tmp_path):
+def test_a_remainder_of_a_negative_size_is_pythons(strictest, tmp_path):
     model, example = Program(["h = F.pad(h, (0, 0, 0, -L % 4))"]).model(), Program([]).batch(2, 5)
     shapes = [{1: Dim("length", max=9)}] * 2
-    path = export(model, example, tmp_path, "executorch", dynamic_shapes=shapes, verify=False)
+    path = export(model, example, tmp_path, strictest, dynamic_shapes=shapes, verify=False)
     with trainmod.load(path) as module:
         for length, padded in ((1, 4), (4, 4), (7, 8)):
             assert module.evaluate("forward", Program([]).batch(2, length))[1].shape[1] == padded

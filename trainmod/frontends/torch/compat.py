@@ -291,6 +291,17 @@ QUESTION_FILES = (SYM_NODE_FILE, symbolic_shapes.__file__, torch.__file__, __fil
 CHECK_FUNCTIONS = ("expect_true", "_check_with")
 
 
+def asks_about_strides(frame: FrameType, question: Any) -> bool:
+    """Whether `frame` is a method of a size, called by C++ that is working out strides."""
+    file = str(frame.f_locals.get("file"))
+    # In 2.16. It also broadcasts, but asks for that only whether sizes are equal.
+    if file.endswith("ElementwiseRefMeta.cpp"):
+        return isinstance(question, sympy.StrictLessThan)
+    return file.endswith(
+        ("Contiguity.h", "TensorUtils.cpp", "SymbolicShapeMeta.cpp", "MemoryFormat.h")
+    )
+
+
 def has_dynamic_layout(x: Tensor) -> bool:
     return x._has_symbolic_sizes_strides
 

@@ -32,7 +32,6 @@ _LAYOUT_CALLS = (
     *(torch.reshape, torch.Tensor.reshape, torch.Tensor.reshape_as, torch.Tensor.contiguous),
     *(torch.flatten, torch.Tensor.flatten, torch.adaptive_avg_pool1d),
 )
-_LAYOUT_FILES = ("Contiguity.h", "TensorUtils.cpp", "SymbolicShapeMeta.cpp", "MemoryFormat.h")
 
 
 class Asker(enum.Enum):
@@ -72,7 +71,7 @@ class Environment(compat.SymbolTable):
         self._values: dict[Any, Array | None] = {}
 
     def answer(self, question: Any, traced: Any, default: bool | None) -> bool | None:
-        asker = _asker(sys._getframe())
+        asker = _asker(sys._getframe(), question)
         if isinstance(traced, bool):
             return self._answer(question, traced, default, asker)
         # It asks for a size as a plain number.
@@ -173,14 +172,14 @@ class Environment(compat.SymbolTable):
         return values is not None and bool(where.any() and ((values != 0) | ~where).all())
 
 
-def _asker(frame: FrameType) -> Asker:
+def _asker(frame: FrameType, question: Any) -> Asker:
     """C++ has no frame, but it calls a node's methods, where Python goes through a SymBool's."""
     is_python = False
     while frame.f_code.co_filename in _MESSENGERS and frame.f_back is not None:
         if frame.f_code.co_name in compat.CHECK_FUNCTIONS:
             return Asker.CHECK
         is_python = frame.f_code.co_filename != compat.SYM_NODE_FILE
-        if not is_python and str(frame.f_locals.get("file")).endswith(_LAYOUT_FILES):
+        if not is_python and compat.asks_about_strides(frame, question):
             return Asker.LAYOUT
         frame = frame.f_back
     if is_users(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<"):
