@@ -95,7 +95,7 @@ class _Extreme(sympy.Function):
 
     @classmethod
     def eval(cls, *operands: Any) -> Any:
-        flat = set()
+        flat: set[Any] = set()
         for operand in operands:
             flat.update(operand.args if isinstance(operand, cls) else [operand])
         kept: tuple[Any, ...] = ()

@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trainmod.ir.graph import Graph
-from trainmod.passes.affine_convolutions import absorb_scale_and_shift
-from trainmod.passes.channels_last import prefer_channels_last
+from trainmod.passes.absorb_scale_and_shift import absorb_scale_and_shift
 from trainmod.passes.checked import observe
-from trainmod.passes.constants import fold_constants
-from trainmod.passes.image_operators import expand_image_operators
-from trainmod.passes.layout import sink_transposes
-from trainmod.passes.long_sums import stage_long_sums
+from trainmod.passes.expand_draws import expand_draws
+from trainmod.passes.expand_image_operators import expand_image_operators
+from trainmod.passes.expand_row_sums import expand_row_sums
+from trainmod.passes.fold_constants import fold_constants
+from trainmod.passes.group_small_factors import group_small_factors
 from trainmod.passes.pool_first import pool_first
-from trainmod.passes.random_draws import expand_draws
-from trainmod.passes.recompute import recompute_gelu
-from trainmod.passes.row_sums import expand_row_sums
-from trainmod.passes.schedule import schedule_masks_early
+from trainmod.passes.prefer_channels_last import prefer_channels_last
+from trainmod.passes.recompute_gelu import recompute_gelu
+from trainmod.passes.schedule_masks_early import schedule_masks_early
 from trainmod.passes.simplify import simplify
-from trainmod.passes.small_factors import group_small_factors
+from trainmod.passes.sink_transposes import sink_transposes
+from trainmod.passes.stage_long_sums import stage_long_sums
 
 
 @dataclass(frozen=True)

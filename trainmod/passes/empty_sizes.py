@@ -60,7 +60,7 @@ def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence
             return None
         fill = 1 if value.op is prims.PROD else 0
         inputs = [ops.pad(x, [(0, missing(n)) for n in x.shape], fill) for x in value.inputs]
-        grown = {name: value[name] for name in ("count", "places") if name in value.attrs}
+        grown = {name: size for name, size in value.attrs.items() if name in ("count", "places")}
         attrs = value.attrs | dims.with_sizes(grown, lambda size: size + missing(size))
         result = Value(prims.SUM if value.op is prims.MEAN else value.op, inputs, **attrs)
         for axis, size in enumerate(value.shape):
