@@ -95,8 +95,10 @@ def _loop(addend: Tensor, state: State, weight: Tensor, cell: Callable[..., Stat
 
 
 def _lstm_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *rest: Tensor) -> State:
-    projected = F.linear(x, w_ih, rest[0] + rest[1] if len(rest) > 1 else None)
-    if len(rest) % 2 == 0:
+    # `rest` is the two biases, if the layer has them, and then the projection, if it has one.
+    has_biases, has_projection = len(rest) >= 2, len(rest) % 2 == 1
+    projected = F.linear(x, w_ih, rest[0] + rest[1] if has_biases else None)
+    if not has_projection:
         return _Lstm.apply(projected, *state, w_hh)
 
     def projecting_cell(t: int, gates: Tensor, h: Tensor, c: Tensor) -> State:
@@ -108,7 +110,7 @@ def _lstm_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *rest: Tenso
 
 
 def _gru_scan(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> State:
-    projected = F.linear(x, w_ih, *biases[:1])
+    projected = F.linear(x, w_ih, biases[0] if biases else None)
     steps, width = projected.unbind(0), w_hh.shape[1]
 
     def cell(t: int, hidden: Tensor, h: Tensor) -> State:

@@ -11,6 +11,7 @@ from trainmod.frontends.torch.operators.rules.shapes import reverse
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.dims import Dim
+from trainmod.ir.primitive import with_size
 from trainmod.ir.value import Value
 from trainmod.ir.windows import Windows, fold, from_rows, to_rows, unfold, with_spare_window
 
@@ -23,7 +24,7 @@ def _sides(amounts: list[Dim], rank: int) -> Iterator[tuple[int, Dim, Dim, Dim, 
         yield rank - 1 - i, pair[0] + cuts[0], pair[1] + cuts[1], cuts[0], cuts[1]
 
 
-def _padding(kind: str, reflects: bool) -> None:
+def _register_padding(kind: str, reflects: bool) -> None:
     @rule(*(f"{kind}_pad{rank}d" for rank in (1, 2, 3)))
     def pad(out: Result, x: Value, amounts: list[Dim]) -> Value:
         for axis, before, after, cut, _ in _sides(amounts, x.rank):
@@ -32,12 +33,8 @@ def _padding(kind: str, reflects: bool) -> None:
                 ends = ops.slice_(x, axis, 1, before), ops.slice_(x, axis, size - 1 - after, after)
                 first, last = (reverse(end, axis) for end in ends)
             else:
-                first, last = (
-                    ops.expand(
-                        ops.slice_(x, axis, at, 1), (*x.shape[:axis], n, *x.shape[axis + 1 :])
-                    )
-                    for at, n in ((0, before), (size - 1, after))
-                )
+                first = ops.expand(ops.slice_(x, axis, 0, 1), with_size(x.shape, axis, before))
+                last = ops.expand(ops.slice_(x, axis, size - 1, 1), with_size(x.shape, axis, after))
             x = ops.slice_(ops.concat([first, x, last], axis), axis, cut, out.shape[axis])
         return x
 
@@ -60,8 +57,8 @@ def _padding(kind: str, reflects: bool) -> None:
         return gradient
 
 
-_padding("reflection", reflects=True)
-_padding("replication", reflects=False)
+_register_padding("reflection", reflects=True)
+_register_padding("replication", reflects=False)
 
 
 def _image_windows(
@@ -86,7 +83,7 @@ def im2col(out: Result, x: Value, kernel: Any, dilation: Any, padding: Any, stri
 def col2im(
     out: Result, columns: Value, _: object, kernel: Any, dilation: Any, padding: Any, stride: Any
 ) -> Value:
-    shape = (1, *out.shape)[-4:]
+    shape = out.shape if len(out.shape) == 4 else (1, *out.shape)
     windows = _image_windows(shape[2:], kernel, dilation, padding, stride)
     patches = ops.reshape(columns, (*shape[:2], windows.taps, windows.count))
     patches = with_spare_window(ops.transpose(patches, (0, 3, 2, 1)), windows)

@@ -30,14 +30,14 @@ def embedding_backward(
     return ops.add_rows(ops.full(out.shape, 0.0), index, gradient)
 
 
-def _vector(x: Value) -> Value:
+def _at_least_1d(x: Value) -> Value:
     return ops.with_rank(x, max(x.rank, 1))
 
 
 @rule("index_select")
 def index_select(out: Result, x: Value, axis: int, index: Value) -> Value:
-    x = _vector(x)
-    return ops.reshape(ops.take(x, ops.check(_vector(index), x.shape[axis]), axis), out.shape)
+    x = _at_least_1d(x)
+    return ops.reshape(ops.take(x, ops.check(_at_least_1d(index), x.shape[axis]), axis), out.shape)
 
 
 def _crop(x: Value, shape: dims.Shape, but: int | None = None) -> Value:
@@ -48,7 +48,7 @@ def _crop(x: Value, shape: dims.Shape, but: int | None = None) -> Value:
 
 @rule("gather")
 def gather(out: Result, x: Value, axis: int, index: Value, *_: object) -> Value:
-    x, index = _vector(x), _vector(index)
+    x, index = _at_least_1d(x), _at_least_1d(index)
     axis %= x.rank
     picked = ops.gather(_crop(x, index.shape, axis), ops.check(index, x.shape[axis]), axis)
     return ops.reshape(picked, out.shape)
@@ -57,7 +57,7 @@ def gather(out: Result, x: Value, axis: int, index: Value, *_: object) -> Value:
 def _scatter(out: Result, x: Value, axis: int, index: Value, source: Operand, add: bool) -> Value:
     if 0 in index.shape:
         return x
-    x, index, source = _vector(x), _vector(index), ops.as_value(source, x.dtype)
+    x, index, source = _at_least_1d(x), _at_least_1d(index), ops.as_value(source, x.dtype)
     axis %= x.rank
     source = _crop(source, index.shape) if source.rank else ops.expand(source, index.shape)
     part = _crop(x, index.shape, axis)
@@ -100,9 +100,11 @@ class _Selection:
         self.count = dims.numel(x.shape[axis] for axis in self.axes)
         # Indexed axes that are neighbours stay in place; others go first.
         self.adjacent = self.axes == list(range(self.axes[0], self.axes[-1] + 1))
-        place, rank = self.axes[0] if self.adjacent else 0, self.rows.rank
-        self.order = [*range(rank, rank + place), *range(rank)]
-        self.order += range(rank + place, rank + len(self.rest))
+        place = self.axes[0] if self.adjacent else 0
+        rank = self.rows.rank
+        # The result's axes, as positions in (*rows.shape, *rest).
+        self.order = list(range(rank, rank + len(self.rest)))
+        self.order[place:place] = range(rank)
 
 
 @rule("index", "_unsafe_index")
@@ -132,7 +134,7 @@ def index_put(
     whole = picked.rows.shape + picked.rest
     source = ops.reshape(source, source.shape[max(source.rank - len(whole), 0) :])
     source = ops.expand(source, (whole[axis] for axis in picked.order))
-    source = ops.transpose(source, map(picked.order.index, range(len(whole))))
+    source = ops.transpose(source, _inverse(picked.order))
     rows, width = ops.reshape(picked.rows, (-1,)), dims.numel(picked.rest)
     source = ops.reshape(source, (rows.shape[0], width))
     moved = ops.transpose(x, picked.axes + picked.others)
@@ -140,24 +142,28 @@ def index_put(
     if add and x.dtype == FLOAT:
         matrix = ops.add_rows(matrix, rows, source)
     else:
-        matrix = ops.scatter(
-            matrix, ops.expand(ops.along(rows, 0, 2), source.shape), source, 0, add=add
-        )
-    back = map((picked.axes + picked.others).index, range(x.rank))
-    return ops.transpose(ops.reshape(matrix, moved.shape), back)
+        places = ops.expand(ops.along(rows, 0, 2), source.shape)
+        matrix = ops.scatter(matrix, places, source, 0, add=add)
+    return ops.transpose(ops.reshape(matrix, moved.shape), _inverse(picked.axes + picked.others))
 
 
-def _along_axis(out: Result, x: Value, axis: int, index: Value, source: Value, add: bool) -> Value:
-    x = _vector(x)
-    indices = [None] * (axis % x.rank) + [ops.check(_vector(index), x.shape[axis])]
-    return ops.reshape(index_put(out, x, indices, _vector(source), add), out.shape)
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def _put_along_axis(
+    out: Result, x: Value, axis: int, index: Value, source: Value, add: bool
+) -> Value:
+    x = _at_least_1d(x)
+    indices = [None] * (axis % x.rank) + [ops.check(_at_least_1d(index), x.shape[axis])]
+    return ops.reshape(index_put(out, x, indices, _at_least_1d(source), add), out.shape)
 
 
 @rule("index_add")
 def index_add(out: Result, x: Value, axis: int, index: Value, source: Value, alpha: float) -> Value:
-    return _along_axis(out, x, axis, index, source * alpha, add=True)
+    return _put_along_axis(out, x, axis, index, source * alpha, add=True)
 
 
 @rule("index_copy")
 def index_copy(out: Result, x: Value, axis: int, index: Value, source: Value) -> Value:
-    return _along_axis(out, x, axis, index, source, add=False)
+    return _put_along_axis(out, x, axis, index, source, add=False)

@@ -10,9 +10,13 @@ from trainmod.ir.value import Value
 _NONE, _MEAN, _SUM = range(3)
 
 
+def _class_axis(x: Value) -> int:
+    return 0 if x.rank == 1 else 1
+
+
 def _classes(x: Value, labels: Value, weights: Value | None, ignored: int) -> tuple[Value, ...]:
     """Each example's class, whether it is ignored, and minus its weight, to index `x`'s classes."""
-    axis = min(x.rank - 1, 1)
+    axis = _class_axis(x)
     labels = ops.reshape(labels, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     skipped = ops.eq(labels, ignored)
     index = ops.check(ops.where(skipped, 0, labels), x.shape[axis])
@@ -29,7 +33,7 @@ def nll_loss(
     outs: list[Result], x: Value, labels: Value, weights: Value | None, reduction: int, ignored: int
 ) -> list[Value]:
     index, skipped, factor = _classes(x, labels, weights, ignored)
-    picked = ops.gather(x, index, min(x.rank - 1, 1))
+    picked = ops.gather(x, index, _class_axis(x))
     picked = picked if weights is None else picked * -factor
     picked = ops.where(skipped, 0.0, picked)
     if reduction == _MEAN:
@@ -57,4 +61,4 @@ def nll_loss_backward(
         gradient = -(gradient if reduction == _SUM else ops.reshape(gradient, index.shape))
     gradient = gradient if weights is None else gradient * -factor
     source = ops.where(skipped, 0.0, gradient)
-    return ops.scatter(ops.full(out.shape, 0.0), index, source, min(x.rank - 1, 1), add=True)
+    return ops.scatter(ops.full(out.shape, 0.0), index, source, _class_axis(x), add=True)

@@ -37,7 +37,7 @@ def topk(outs: list[Result], x: Value, k: Any, axis: int, largest: bool, *_: obj
 
 @rule("sort")
 def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
-    axis, descending = options[-2:]
+    *_, axis, descending = options  # one overload has `stable` before these
     if x.rank == 0 or x.shape[axis] in (0, 1):
         return [x, ops.full(x.shape, 0, INT)]
     last, size = ops.move_axis(x, axis, -1), x.shape[axis]
@@ -47,7 +47,7 @@ def sort(outs: list[Result], x: Value, *options: Any) -> list[Value]:
     earlier, later = (ops.slice_(values, -1, start, size - 1) for start in (0, 1))
     is_new = ~(ops.eq(earlier, later) | (_is_nan(earlier) & _is_nan(later)))
     runs = ops.cumsum(ops.pad_axis(ops.cast(is_new, INT), -1, 1, 0), -1)
-    index = ops.gather(index, order(runs * size + index, size, False), -1)
+    index = ops.gather(index, order(runs * size + index, size, descending=False), -1)
     return [ops.move_axis(result, -1, axis) for result in (ops.gather(last, index, -1), index)]
 
 

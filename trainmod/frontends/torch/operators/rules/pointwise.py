@@ -113,13 +113,13 @@ def _divide(a: Operand, b: Operand, rounding: str | None) -> Value:
     if rounding is None:
         return ops.binary(prims.DIV, a, b)
     if promoted(a, b) == FLOAT:
+        a, b = ops.as_value(a, FLOAT), ops.as_value(b, FLOAT)
+        quotient = a / b
         if rounding == "trunc":
-            return trunc(ops.binary(prims.DIV, a, b))
+            return trunc(quotient)
         # 1 // 0.1 is 9, though the quotient rounds to 10.
-        quotient = ops.binary(prims.DIV, a, b)
         whole = ops.floor(quotient)
-        rest = _less_multiples(ops.as_value(a, FLOAT), ops.as_value(b, FLOAT))
-        is_short = rest * ops.unary(prims.SIGN, ops.as_value(b, FLOAT)) < 0.0
+        is_short = _less_multiples(a, b) * ops.unary(prims.SIGN, b) < 0.0
         return whole - (ops.eq(whole, quotient) & is_short)
     b = ops.as_value(b, INT)
     if not b.scalar:
@@ -272,11 +272,8 @@ def power(out: Result, x: Operand, exponent: Operand) -> Value:
 @rule("clamp", "hardtanh")
 def clamp(out: Result, x: Value, low: Operand = None, high: Operand = None) -> Value:
     limits = (-math.inf if low is None else low, math.inf if high is None else high)
-    if (
-        out.dtype == FLOAT
-        and all(isinstance(v, int | float) for v in limits)
-        and limits[0] < limits[1]
-    ):
+    are_numbers = all(isinstance(limit, int | float) for limit in limits)
+    if out.dtype == FLOAT and are_numbers and limits[0] < limits[1]:
         return ops.clamp(ops.cast(x, FLOAT), *limits)
     x = x if low is None else ops.maximum(x, low)
     return x if high is None else ops.minimum(x, high)

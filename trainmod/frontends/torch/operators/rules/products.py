@@ -31,7 +31,7 @@ def vector_product(out: Result, a: Value, b: Value) -> Value:
 
 
 @rule("addbmm")
-def add_products(out: Result, bias: Value, a: Value, b: Value, *scales: float) -> Value:
+def add_products(out: Result, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     inner = b.shape[0] * b.shape[1]
     a = ops.reshape(ops.transpose(a, (1, 0, 2)), (a.shape[1], inner))
-    return add_product(out, bias, a, ops.reshape(b, (inner, b.shape[2])), *scales)
+    return add_product(out, bias, a, ops.reshape(b, (inner, b.shape[2])), beta, alpha)

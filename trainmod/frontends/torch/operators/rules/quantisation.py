@@ -20,8 +20,7 @@ def per_tensor(
 
 @rule("fake_quantize_per_channel_affine_cachemask")
 def per_channel(
-    outs: list[Result], x: Value, scale: Value, zero: Value, axis: int, *limits: int
+    outs: list[Result], x: Value, scale: Value, zero: Value, axis: int, low: int, high: int
 ) -> list[Value]:
-    return per_tensor(
-        outs, x, ops.along(scale, axis, x.rank), ops.along(zero, axis, x.rank), *limits
-    )
+    scale, zero = ops.along(scale, axis, x.rank), ops.along(zero, axis, x.rank)
+    return per_tensor(outs, x, scale, zero, low, high)

@@ -12,13 +12,15 @@ from trainmod.ir.value import BOOL, FLOAT, Value
 
 
 def axes_of(x: Value, axes: Any) -> list[int]:
-    """PyTorch's `dim` argument, where nothing means every axis."""
-    if x.rank and (isinstance(axes, int) or (isinstance(axes, list) and axes)):
-        return [axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes)]
-    return list(range(x.rank))
+    """Read PyTorch's `dim` argument, where nothing means every axis."""
+    if isinstance(axes, int):
+        axes = [axes]
+    if x.rank == 0 or not isinstance(axes, list) or not axes:
+        return list(range(x.rank))
+    return [axis % x.rank for axis in axes]
 
 
-def _reduction(op: Primitive, of_nothing: float) -> None:
+def _register_reduction(op: Primitive, of_nothing: float) -> None:
     @rule(op.name)
     def reduce(out: Result, x: Value, axes: Any = None, *_: object) -> Value:
         if 0 in x.shape:
@@ -26,11 +28,11 @@ def _reduction(op: Primitive, of_nothing: float) -> None:
         return ops.reshape(ops.reduce(op, ops.cast(x, out.dtype), axes_of(x, axes)), out.shape)
 
 
-_reduction(prims.SUM, of_nothing=0)
-_reduction(prims.MEAN, of_nothing=float("nan"))
-_reduction(prims.PROD, of_nothing=1)
-_reduction(prims.AMAX, of_nothing=0)
-_reduction(prims.AMIN, of_nothing=0)
+_register_reduction(prims.SUM, of_nothing=0)
+_register_reduction(prims.MEAN, of_nothing=float("nan"))
+_register_reduction(prims.PROD, of_nothing=1)
+_register_reduction(prims.AMAX, of_nothing=0)
+_register_reduction(prims.AMIN, of_nothing=0)
 
 
 def _count(out: Result, x: Value, axes: Any) -> Value:
@@ -59,8 +61,9 @@ def var_mean(outs: list[Result], x: Value, axes: Any, correction: Any, *_: objec
 
 
 @rule("var")
-def var(out: Result, x: Value, *options: Any) -> Value:
-    return var_mean([out], x, *options)[0]
+def var(out: Result, x: Value, axes: Any, correction: Any, *_: object) -> Value:
+    variance, _mean = var_mean([out], x, axes, correction)
+    return variance
 
 
 def reversed_order(x: Value) -> Value:
@@ -68,7 +71,7 @@ def reversed_order(x: Value) -> Value:
     return -x if x.dtype == FLOAT else -1 - x
 
 
-def _extreme(name: str, largest: bool) -> None:
+def _register_extreme(name: str, largest: bool) -> None:
     def position(x: Value, axis: int) -> Value:
         return ops.argmax(x if largest else reversed_order(x), axis)
 
@@ -83,14 +86,13 @@ def _extreme(name: str, largest: bool) -> None:
         if isinstance(other, Value):
             return ops.binary(prims.MAXIMUM if largest else prims.MINIMUM, x, other)
         shape = out.shape if other is None else out[0].shape
-        values = ops.reshape(
-            ops.reduce(prims.AMAX if largest else prims.AMIN, x, axes_of(x, other)), shape
-        )
+        op = prims.AMAX if largest else prims.AMIN
+        values = ops.reshape(ops.reduce(op, x, axes_of(x, other)), shape)
         return values if other is None else [values, arg(out[1], x, other)]
 
 
-_extreme("max", largest=True)
-_extreme("min", largest=False)
+_register_extreme("max", largest=True)
+_register_extreme("min", largest=False)
 
 
 @rule("cumsum")

@@ -74,11 +74,9 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, *how: str, 
 
 @decomposition("take")
 def take(x: Tensor, index: Tensor) -> Tensor:
-    return (
-        x.reshape(-1)[index.flatten()].view(index.shape)
-        if index.numel()
-        else x.new_zeros(index.shape)
-    )
+    if not index.numel():
+        return x.new_zeros(index.shape)
+    return x.reshape(-1)[index.flatten()].view(index.shape)
 
 
 @decomposition("put")

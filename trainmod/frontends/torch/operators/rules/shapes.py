@@ -15,14 +15,14 @@ from trainmod.ir.ops import Operand
 from trainmod.ir.value import FLOAT, Value
 
 
-def _filled_with(fill: int, *names: str) -> None:
+def _register_fill(fill: int, *names: str) -> None:
     rule(*names)(lambda out, *_: ops.full(out.shape, fill, out.dtype))
 
 
-_filled_with(0, "zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-_filled_with(0, "empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
-_filled_with(0, "empty_permuted")
-_filled_with(1, "ones", "ones_like", "new_ones")
+_register_fill(0, "zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
+_register_fill(0, "empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
+_register_fill(0, "empty_permuted")
+_register_fill(1, "ones", "ones_like", "new_ones")
 
 
 @rule("full", "full_like", "fill", "copy")
@@ -74,7 +74,7 @@ def convert(out: Result, x: Value, dtype: torch.dtype | None, *_: object) -> Val
 @rule("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "view_copy")
 @rule("prims::reshape", "prims::split_dim", "prims::collapse_view", "prims::squeeze")
 def reshape(out: Result, x: Value, target: object = None, *_: object) -> Value:
-    if type(target).__name__ == "dtype" and x.dtype != out.dtype:
+    if isinstance(target, torch.dtype) and x.dtype != out.dtype:
         raise NotImplementedError("it reads one type's bytes as another's")
     return ops.reshape(x, out.shape)
 
@@ -160,9 +160,8 @@ def slice_backward(
     start = start_of(start, size)
     if step != 1:
         head, tail = gradient.shape[:axis], gradient.shape[axis + 1 :]
-        spread = ops.pad_axis(
-            ops.reshape(gradient, (*head, count, 1, *tail)), axis + 1, 0, step - 1
-        )
+        spread = ops.reshape(gradient, (*head, count, 1, *tail))
+        spread = ops.pad_axis(spread, axis + 1, before=0, after=step - 1)
         spread = ops.reshape(spread, (*head, count * step, *tail))
         gradient = ops.slice_(spread, axis, 0, dims.smaller(count * step, size - start))
     return ops.pad_axis(gradient, axis, start, size - start - gradient.shape[axis])
@@ -194,10 +193,11 @@ def constant_pad(out: Result, x: Value, amounts: list[Dim], fill: float) -> Valu
     pads = [(amounts[i], amounts[i + 1]) for i in reversed(range(0, len(amounts), 2))]
     pads = [(0, 0)] * (x.rank - len(pads)) + pads
     for axis, (before, after) in enumerate(pads):
-        cuts = [dims.cut_by(size) for size in (before, after)]
-        if any(cut != 0 for cut in cuts):
-            x = ops.pad_axis(x, axis, before + cuts[0], after + cuts[1], fill)
-            x, pads[axis] = ops.slice_(x, axis, cuts[0], out.shape[axis]), (0, 0)
+        cut_before, cut_after = dims.cut_by(before), dims.cut_by(after)
+        if cut_before != 0 or cut_after != 0:
+            x = ops.pad_axis(x, axis, before + cut_before, after + cut_after, fill)
+            x = ops.slice_(x, axis, cut_before, out.shape[axis])
+            pads[axis] = (0, 0)
     return ops.pad(x, pads, fill)
 
 
@@ -249,17 +249,16 @@ def roll(out: Result, x: Value, shifts: list[Dim], axes: list[int]) -> Any:
     for shift, axis in zip(shifts, axes, strict=True):
         size = x.shape[axis]
         start = dims.remainder(-shift, dims.larger(size, 1))
-        x = ops.concat(
-            [ops.slice_(x, axis, start, size - start), ops.slice_(x, axis, 0, start)], axis
-        )
+        tail, head = ops.slice_(x, axis, start, size - start), ops.slice_(x, axis, 0, start)
+        x = ops.concat([tail, head], axis)
     return x
 
 
-def _triangle(name: str, positions: Any) -> None:
+def _register_triangle(name: str, positions: Any) -> None:
     @rule(name)
     def indices(out: Result, rows: Dim, columns: Dim, offset: Dim, *_: object) -> Value:
         return ops.constant(np.stack(positions(rows, offset, columns)), out.dtype)
 
 
-_triangle("triu_indices", np.triu_indices)
-_triangle("tril_indices", np.tril_indices)
+_register_triangle("triu_indices", np.triu_indices)
+_register_triangle("tril_indices", np.tril_indices)
