@@ -307,9 +307,9 @@ def test_matmul(graph, batch, tmp_path):
             sides["fixed a"] = ops.constant(graph.feeds[a["name"]]), b
         for kind, pair in sides.items():
             name = f"{kind} {m} {k} {n} {flip_a} {flip_b}"
-            results[name] = ops.matmul(*pair, flip_a, flip_b)
+            results[name] = ops.matmul(*pair, transpose_a=flip_a, transpose_b=flip_b)
             for bias in (graph.floats(n), ops.constant(np.arange(n), FLOAT)):
-                biased = ops.matmul(*pair, flip_a, flip_b) + bias
+                biased = ops.matmul(*pair, transpose_a=flip_a, transpose_b=flip_b) + bias
                 results[f"{name} {bias.op}"] = ops.clamp(biased, 0, 6)
     graph.check(results, tmp_path, atol=1e-4)
 
@@ -319,7 +319,11 @@ def test_a_deep_product(graph, flip_a, tmp_path):
     a = graph.floats(*((9000, N) if flip_a else (N, 9000)))
     b = graph.floats(9000, 5)
     sides = {"free": b, "fixed": ops.constant(graph.feeds[b["name"]])}
-    graph.check({k: ops.matmul(a, side, flip_a) for k, side in sides.items()}, tmp_path, atol=1e-3)
+    graph.check(
+        {k: ops.matmul(a, side, transpose_a=flip_a) for k, side in sides.items()},
+        tmp_path,
+        atol=1e-3,
+    )
 
 
 def test_scalings_and_transposes_around_products(graph, tmp_path):
