@@ -20,7 +20,7 @@ from trainmod.ir.traced import SizeFacts, TracedMethod, TracedProgram
 from trainmod.ir.value import Value
 from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
-from trainmod.passes.empty_sizes import avoid_empty_operands
+from trainmod.passes.avoid_empty_operands import avoid_empty_operands
 
 
 def compile_program(traced: TracedProgram, backend: Backend) -> Program:

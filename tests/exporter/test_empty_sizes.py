@@ -8,7 +8,7 @@ from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import evaluate
 from trainmod.ir.graph import Graph
-from trainmod.passes.empty_sizes import avoid_empty_operands
+from trainmod.passes.avoid_empty_operands import avoid_empty_operands
 
 N = dims.symbol("n", 9)
 

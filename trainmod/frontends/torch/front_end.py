@@ -83,7 +83,7 @@ class TorchFrontEnd:
 
 def _size_facts(symbols: Symbols) -> SizeFacts:
     return SizeFacts(
-        bounds=symbols.bounds(bounded=False),
+        bounds=symbols.bounds(),
         examples=dict(symbols.example_sizes),
         conditions=symbols.conditions(),
     )

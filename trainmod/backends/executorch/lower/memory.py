@@ -103,7 +103,7 @@ def separate_results(graph: Graph) -> Graph:
 
 
 @dataclass(eq=False)
-class _Block:
+class _Allocation:
     """A run of memory that one tensor and its views share."""
 
     size: int = 0
@@ -115,7 +115,7 @@ class _Block:
 class _Slot(NamedTuple):
     """Where in a block a value lies."""
 
-    block: _Block
+    block: _Allocation
     offset: int
 
 
@@ -184,10 +184,10 @@ def plan(
 
 def _assign_blocks(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict[Value, _Slot]:
     """Give each value a block. A view shares its input's, and a part its `assemble`'s."""
-    slots = {origin(value): _Slot(_Block(place=place), 0) for value, place in fixed.items()}
+    slots = {origin(value): _Slot(_Allocation(place=place), 0) for value, place in fixed.items()}
     for value in reversed(steps):
         if value.op is own.ASSEMBLE:
-            block, offset = slots.setdefault(value, _Slot(_Block(), 0))
+            block, offset = slots.setdefault(value, _Slot(_Allocation(), 0))
             for part in value.inputs:
                 slots[origin(part)] = _Slot(block, offset)
                 offset += dims.numel(part.shape) * part.dtype.itemsize
@@ -198,7 +198,7 @@ def _assign_blocks(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict
                 block, offset = slots[value.inputs[0]]
                 slots[value] = _Slot(block, offset + start)
         elif value.op is not prims.CONSTANT:
-            slots.setdefault(value, _Slot(_Block(), 0))
+            slots.setdefault(value, _Slot(_Allocation(), 0))
     return slots
 
 
@@ -221,7 +221,7 @@ def _assign_offsets(
 ) -> None:
     """Place each block that has no place in the scratch arena, from its first use to its last."""
     arena = _Arena()
-    live: set[_Block] = set()
+    live: set[_Allocation] = set()
     for value in _inputs(steps):
         block = slots[value].block
         block.place = SCRATCH, arena.allocate(block.size)
@@ -247,13 +247,13 @@ def _inputs(steps: Sequence[Value]) -> list[Value]:
     return [value for value in steps if value.op is prims.INPUT]
 
 
-def _blocks_touched(value: Value, slots: Mapping[Value, _Slot]) -> list[_Block]:
+def _blocks_touched(value: Value, slots: Mapping[Value, _Slot]) -> list[_Allocation]:
     return [slots[x].block for x in (value, *value.inputs) if x in slots]
 
 
 def _reusable_block(
-    value: Value, position: int, slots: Mapping[Value, _Slot], live: set[_Block]
-) -> _Block | None:
+    value: Value, position: int, slots: Mapping[Value, _Slot], live: set[_Allocation]
+) -> _Allocation | None:
     """Find an operand's block that `value` can overwrite, each entry as it is last read."""
 
     def lines_up(x: Value) -> bool:

@@ -70,7 +70,7 @@ def _trace_at(call: Call, weights: Weights, hints: Mapping[str, int]) -> Traced:
                 raise
     symbols = traced[2]
     # These refuse a dimension that the code fixes, and a condition that cannot be stored.
-    symbols.bounds(bounded=False)
+    symbols.bounds()
     symbols.conditions()
     symbols.limits = doubts.limits(traced, retrace, call, weights)
     return traced

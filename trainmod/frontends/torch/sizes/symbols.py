@@ -158,8 +158,8 @@ class Symbols:
             if isinstance(size, torch.SymInt)
         )
 
-    def bounds(self, bounded: bool) -> dict[str, tuple[int, int | None]]:
-        """The range of each symbol that is left. With `bounded`, the example limits an open one."""
+    def bounds(self) -> dict[str, tuple[int, int | None]]:
+        """The range of each symbol that is left."""
         result: dict[str, tuple[int, int | None]] = {}
         for name, size in self._sizes.items():
             now = self.expression(size)
@@ -175,8 +175,6 @@ class Symbols:
                 known_least, known_greatest = result.get(now.name, (1, None))
                 limits = [x for x in (greatest, known_greatest) if x is not None]
                 result[now.name] = (max(least, known_least), min(limits, default=None))
-        if bounded:
-            return {n: (low, high or self.example_sizes[n]) for n, (low, high) in result.items()}
         return result
 
     def _fixed_where(self, size: torch.SymInt) -> str:
