@@ -63,6 +63,9 @@ def pytest_generate_tests(metafunc):
     )
     if "backend" in metafunc.fixturenames and not chosen_by_the_test:
         names = metafunc.config.getoption("backend") or BACKENDS
+        if metafunc.definition.get_closest_marker("once_a_lowering"):
+            slow = pytest.param("onnxruntime-training", marks=pytest.mark.slow)
+            names = [slow if name == "onnxruntime-training" else name for name in names]
         metafunc.parametrize("backend", names, indirect=True, scope="session")
 
 

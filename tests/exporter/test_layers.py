@@ -125,6 +125,7 @@ def check_together(rows, backend, folder, dynamic):
         raise
 
 
+@pytest.mark.once_a_lowering
 @pytest.mark.parametrize("family", FAMILIES)
 def test_layers_match_pytorch(family, backend, tmp_path):
     check_together(FAMILIES[family], backend, tmp_path, dynamic=False)
