@@ -83,7 +83,8 @@ def test_text_classification_follows_pytorch(run, tmp_path):
     content = "\r\n".join(["My notes", "Text;Label", *rows])
     (tmp_path / "rows.csv").write_bytes(content.encode("cp1252"))
 
-    arguments = "rows.csv", "--model", "small", "--epochs", 5, "--compare", "--output", "out"
+    arguments = ["rows.csv", "--encoding", "cp1252", "--model", "small", "--epochs", 5]
+    arguments += ["--compare", "--output", "out"]
     ours, pytorch = figures(r"accuracy ([\d.]+)%", run("text_classification.py", *arguments))
     assert ours == pytorch > 90
 
