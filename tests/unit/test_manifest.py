@@ -34,9 +34,24 @@ def test_a_manifest_comes_back_as_it_was():
     assert manifest.decode(manifest.encode(MANIFEST), "file") == MANIFEST
 
 
+ENCODER = dataclasses.replace(METHOD, outputs=(), parameters=())
+
+
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [({}, 1), ({"planned_peak": 9}, 2), ({"methods": {"forward": METHOD, "encode": ENCODER}}, 2)],
+)
+def test_a_manifest_has_the_oldest_version_that_holds_it(change, version):
+    changed = dataclasses.replace(MANIFEST, **change)
+    text = manifest.encode(changed)
+    assert json.loads(text)["version"] == version
+    assert (b"planned_peak" in text) == ("planned_peak" in change)
+    assert manifest.decode(text, "file") == changed
+
+
 def test_a_newer_version_says_to_upgrade():
-    text = manifest.encode(MANIFEST).replace(b'"version":1', b'"version":2,"more":0')
-    with pytest.raises(ArtifactError, match=r"version 2, newer.*Upgrade"):
+    text = manifest.encode(MANIFEST).replace(b'"version":1', b'"version":3,"more":0')
+    with pytest.raises(ArtifactError, match=r"version 3, newer.*Upgrade"):
         manifest.decode(text, "file")
 
 

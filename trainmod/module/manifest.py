@@ -1,4 +1,8 @@
-"""What an artifact of ours says about itself. It is the same on every backend."""
+"""What an artifact of ours says about itself. It is the same on every backend.
+
+Version 2 added inference methods and the fields that have defaults. A field at its default is not
+written, and a manifest that needs nothing of version 2 is written as version 1.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from trainmod.extents import Extent
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 SIZE_LIMIT = 16 << 20
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
@@ -68,6 +72,11 @@ class MethodManifest:
     conditions: tuple[Extent, ...]
     index_ranges: tuple[IndexRange, ...]
 
+    @property
+    def trains(self) -> bool:
+        """False for an inference method, which has only an eval graph."""
+        return bool(self.parameters)
+
     def inputs_for(self, eval_outputs: Iterable[str]) -> tuple[str, ...]:
         """The inputs that these eval outputs are computed from, in the order of `inputs`."""
         needed = {name for output in eval_outputs for name in self.needs[output]}
@@ -84,14 +93,36 @@ class Manifest:
     frozen_tensors: int
     frozen_values: int
     frozen_bytes: int
+    # Bytes of private memory that the planner expects loading, steps and AdamW to take.
+    planned_peak: int | None = None
 
 
 def encode(manifest: Manifest) -> bytes:
     """`manifest` as ASCII JSON."""
-    document = {"version": VERSION} | dataclasses.asdict(manifest)
-    text = json.dumps(document, separators=(",", ":"), default=int).encode()
+    document = {"version": _version(manifest)} | _written(manifest)
+    text = json.dumps(document, separators=(",", ":"), default=_plain).encode()
     check_size(len(text), "this artifact")
     return text
+
+
+def _version(manifest: Manifest) -> int:
+    """The oldest version that can hold `manifest`."""
+    methods = manifest.methods.values()
+    has_new_fields = any(_written(x).keys() & _optional(x) for x in (manifest, *methods))
+    return 2 if has_new_fields or not all(method.trains for method in methods) else 1
+
+
+def _optional(record: Any) -> set[str]:
+    return {f.name for f in dataclasses.fields(record) if f.default is not dataclasses.MISSING}
+
+
+def _written(record: Any) -> dict[str, Any]:
+    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {field.name: value for field, value in values.items() if value != field.default}
+
+
+def _plain(value: Any) -> Any:
+    return _written(value) if dataclasses.is_dataclass(value) else int(value)
 
 
 def check_size(size: int, name: str) -> None:
@@ -117,7 +148,8 @@ def decode(text: bytes | str, name: str) -> Manifest:
     check_size(len(text), name)
     try:
         document = _typed(json.loads(text), dict)
-        check_version(document.pop("version", None), VERSION, name)
+        version = document.pop("version", None)
+        check_version(version, VERSION, name)
         manifest = _record(
             Manifest,
             document,
@@ -127,7 +159,9 @@ def decode(text: bytes | str, name: str) -> Manifest:
             frozen_tensors=_count,
             frozen_values=_count,
             frozen_bytes=_count,
+            planned_peak=_count,
         )
+        _require(version == _version(manifest), "it has the wrong version")
         _check_references(manifest)
     except (ValueError, RecursionError) as error:
         raise ArtifactError(
@@ -172,8 +206,9 @@ def _table(item: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
 
 def _record(kind: Callable[..., T], value: object, **fields: Callable[[Any], Any]) -> T:
     found = _typed(value, dict)
-    _require(found.keys() == fields.keys(), f"expected the fields {', '.join(fields)}")
-    return kind(**{key: read(found[key]) for key, read in fields.items()})
+    is_whole = fields.keys() - _optional(kind) <= found.keys() <= fields.keys()
+    _require(is_whole, f"expected the fields {', '.join(fields)}")
+    return kind(**{key: fields[key](entry) for key, entry in found.items()})
 
 
 def _extent(value: Any, depth: int = 0) -> Extent:
@@ -242,11 +277,12 @@ def _check_references(manifest: Manifest) -> None:
         _require(all(isinstance(size, int) for size in port.shape), "a weight has no fixed shape")
         if port.name == RANDOM_STATE:
             _require((port.shape, port.dtype) == ((4,), "float32"), "bad dropout counter")
-    _require(manifest.methods, "it lists no method")
+    _require(any(method.trains for method in manifest.methods.values()), "no method trains")
     for method in manifest.methods.values():
         inputs, evaluated = _distinct(method.inputs), _distinct(method.eval_outputs)
         own = method.parameters + method.buffers
-        _require(_distinct(method.outputs) and method.parameters, "a method trains nothing")
+        _require(bool(_distinct(method.outputs)) == method.trains, "a step trains nothing")
+        _require(method.trains or not method.buffers, "an inference method updates a buffer")
         _require(len(set(own)) == len(own) and state.issuperset(own), "unknown or repeated weight")
         _require(
             method.needs.keys() == evaluated and evaluated.issuperset(method.inference_outputs),
