@@ -27,7 +27,9 @@ from tests.conformance.checks import (
 from trainmod import ArtifactError, InputError
 
 
-def test_a_saved_artifact_goes_on_from_todays_weights(case, tmp_path):
+def test_a_saved_artifact_goes_on_from_todays_weights(case, tmp_path, pytestconfig):
+    # A GPU adds up an embedding's gradient in another order at each step.
+    rounding = 1e-5 if pytestconfig.getoption("providers") else 0
     path = tmp_path / f"saved{case.suffix}"
     with case.load() as module:
         replay(case, module, "SGD")
@@ -36,7 +38,8 @@ def test_a_saved_artifact_goes_on_from_todays_weights(case, tmp_path):
         with trainmod.load(path) as reloaded:
             assert reloaded.backend == case.backend
             assert_identical(state(reloaded), state(module))
-            assert replay(case, reloaded, "SGD") == replay(case, module, "SGD")
+            expected = pytest.approx(replay(case, module, "SGD"), rel=rounding, abs=0)
+            assert replay(case, reloaded, "SGD") == expected
 
 
 def test_saving_over_the_file_that_was_loaded_works(batchnorm, tmp_path):
