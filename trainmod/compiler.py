@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trainmod import passes
+from trainmod import passes, progress
 from trainmod.arrays import Array
 from trainmod.backends.table import Backend
 from trainmod.errors import ExportError
@@ -25,6 +25,7 @@ from trainmod.passes.avoid_empty_operands import avoid_empty_operands
 
 def compile_program(traced: TracedProgram, backend: Backend) -> Program:
     """`traced`, optimised for `backend` and described by a manifest."""
+    progress.report("optimising the graphs")
     optimised = _optimise(traced.methods, passes.Target(channels_last=backend.channels_last))
     methods, described = {}, {}
     for name, method in traced.methods.items():

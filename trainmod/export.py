@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainmod import progress
 from trainmod.backends.loading import load
 from trainmod.backends.table import Backend, backend_for_path, backend_named
 from trainmod.errors import BackendUnavailableError, ExportError
@@ -69,9 +70,10 @@ def export(
             inference_outputs=inference_outputs,
             dynamic_shapes=dynamic_shapes,
         )
-        with atomic.staged(path) as temporary:
+        with progress.shown(f"exporting {path.name}"), atomic.staged(path) as temporary:
             manifest = _write(front_end, chosen, temporary)
             if verify:
+                progress.report("loading the file")
                 with load(temporary, backend=chosen.name, seed=0) as module:
                     front_end.verify(module, manifest)
         for text in front_end.warnings():
@@ -84,7 +86,9 @@ def _write(front_end: TorchFrontEnd, backend: Backend, path: Path) -> Manifest:
     from trainmod.compiler import compile_program
 
     try:
+        progress.report("tracing the model")
         program = compile_program(front_end.trace(), backend)
+        progress.report("writing the file")
         backend.write(program, path)
     except NotImplementedError as error:
         raise ExportError(f"the model cannot be exported to {backend.name}: {error}.") from error

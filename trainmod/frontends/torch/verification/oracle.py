@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.process import quiet
 from trainmod.frontends.torch.snapshot import preserved
 from trainmod.frontends.torch.verification.distributions import Distributions
+from trainmod.frontends.torch.verification.loans import Loans
 from trainmod.frontends.torch.verification.precision import Converted
 from trainmod.frontends.torch.verification.replay import Draw, Replay
 from trainmod.frontends.torch.verification.storage import Copies, detach_history, on_copies
@@ -54,12 +55,14 @@ class Oracle:
         self,
         subject: Subject,
         copies: Copies,
+        loans: Loans,
         floats: torch.dtype,
         dtypes: Mapping[torch.dtype, torch.dtype],
     ) -> None:
         self._subject = subject
         self._model = subject.model
         self._copies = copies
+        self.loans = loans
         self._floats = floats
         self._dtypes = dtypes
         self._is_evaluating = False
@@ -88,7 +91,8 @@ class Oracle:
         torch.default_generator.manual_seed(seed)
         replay = Replay(draws, distributions)
         converted = Converted(self._dtypes) if self._dtypes else contextlib.nullcontext()
-        with replay if draws else contextlib.nullcontext(), converted, self._copies:
+        loans = self.loans or contextlib.nullcontext()
+        with replay if draws else contextlib.nullcontext(), converted, self._copies, loans:
             if evaluate and not self._is_evaluating:
                 self._is_evaluating = True
                 self._model.eval()
@@ -140,8 +144,11 @@ def _replace(model: nn.Module, name: str, values: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def eagerly(subject: Subject, floats: torch.dtype) -> Iterator[Oracle]:
-    """The model in this precision. It and the global generators end as they began."""
+def eagerly(subject: Subject, floats: torch.dtype, state: Collection[str] = ()) -> Iterator[Oracle]:
+    """The model in this precision. It and the global generators end as they began.
+
+    `state` names the tensors that the calls will be given values for.
+    """
     model = subject.model
     dtypes = dict.fromkeys(float_types(subject) - {floats}, floats)
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
@@ -158,9 +165,12 @@ def eagerly(subject: Subject, floats: torch.dtype) -> Iterator[Oracle]:
             # Each call gets its own copy of the inputs.
             inputs = set(map(id, leaves(subject.example_inputs)))
             others = [x for _, x in snapshot.tensors if id(x) not in inputs]
-            tensors = [*tensors_of(model).values(), *others]
-            with on_copies(tensors, dtypes) as copies:
-                yield Oracle(subject, copies, floats, dtypes)
+            named = tensors_of(model)
+            changing = {name: x for name, x in named.items() if x.requires_grad or name in state}
+            frozen = {name: x for name, x in named.items() if name not in changing}
+            loans = Loans(frozen, changing.values(), subject.stored, dtypes)
+            with on_copies([*named.values(), *others], dtypes, loans.holds) as copies:
+                yield Oracle(subject, copies, loans, floats, dtypes)
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from trainmod import progress
 from trainmod.arrays import Array
 from trainmod.errors import ExportError, InputError, StateError
+from trainmod.frontends.torch.verification import cosines
 from trainmod.frontends.torch.verification.batches import Batch
 from trainmod.frontends.torch.verification.distributions import Distributions
 from trainmod.frontends.torch.verification.oracle import (
@@ -102,10 +104,13 @@ class Sequences:
             if name != RANDOM_STATE:
                 self._live[name][...] = array
         calls: list[Attempt] = []
-        with eagerly(self._subject, torch.float64 if self._is_double else torch.float32) as oracle:
+        floats = torch.float64 if self._is_double else torch.float32
+        with eagerly(self._subject, floats, self._live) as oracle:
             for case in [*[Case(self._example, False)] * lead, *cases]:
+                count = f"{len(calls) + 1} of {lead + len(cases)}"
+                progress.report(f"verifying {self._name!r}, call {count}")
                 if case.evaluate and calls and not calls[-1].case.evaluate:
-                    calls[-1].misses += self._lost_writes()
+                    calls[-1].misses += self._lost_writes(oracle)
                 seed = next(self._seeds)
                 weights_seed = calls[-1].weights_seed if case.evaluate and calls else seed
                 buffers = {name: self._live[name].copy() for name in self._buffers}
@@ -149,6 +154,11 @@ class Sequences:
             return
         for name in sorted(ours.gradients.keys() ^ theirs.gradients.keys()):
             call.misses.append(Miss(f"only one of them trains {name!r}", True))
+        if self._subject.approximate and call.is_finite:
+            call.misses += cosines.misses(
+                self._arrays(ours, call.case), self._arrays(theirs, call.case)
+            )
+            return
         scale = max(map(largest, theirs.gradients.values()), default=0.0)
         if is_example and not call.case.evaluate:
             self._gradient_scale = scale
@@ -189,8 +199,9 @@ class Sequences:
         self, calls: list[Attempt], floats: torch.dtype, jitter: bool
     ) -> list[tuple[Attempt, Miss]]:
         verdicts = []
-        with eagerly(self._subject, floats) as oracle:
-            for call in calls:
+        with eagerly(self._subject, floats, self._live) as oracle:
+            for number, call in enumerate(calls, 1):
+                progress.report(f"verifying {self._name!r} again, call {number} of {len(calls)}")
                 try:
                     second = self._ask(oracle, call, jitter=jitter)
                 except Exception:
@@ -264,17 +275,20 @@ class Sequences:
             | {f"{kind} {port.name!r}": x for port, x in zip(ports, answer.outputs, strict=True)}
         )
 
-    def _lost_writes(self) -> Iterator[Miss]:
+    def _lost_writes(self, oracle: Oracle) -> Iterator[Miss]:
         """What PyTorch's steps have changed, and the artifact's steps never do."""
         kept = {memory_of(self._originals[n]) for n in self._live.keys() & self._originals.keys()}
         for name, x in tensors_of(self._subject.model).items():
+            original = self._originals.get(name)
             if name in self._weights:
-                before = self._live[name]
-            elif name in self._originals and memory_of(self._originals[name]) not in kept:
-                before = to_numpy(self._originals[name])
-            else:
+                has_changed = not _is_same(to_numpy(x), self._live[name])
+            elif original is None or memory_of(original) in kept:
                 continue
-            if not _is_same(to_numpy(x), before):
+            elif oracle.loans.holds(x) and x.is_set_to(original):
+                has_changed = oracle.loans.has_changed(x)
+            else:
+                has_changed = not _is_same(to_numpy(x), to_numpy(original))
+            if has_changed:
                 yield Miss(f"PyTorch's step writes to {name!r}, and the artifact's does not", True)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,33 +62,39 @@ class Copies(TorchDispatchMode):
         copy = self._copies.get(memory_of(x))
         if copy is None or x.storage_offset() < copy.start:
             return x
-        return copy.view(x) if _end(x) <= copy.start + len(copy.flat) else x
+        return copy.view(x) if end_of(x) <= copy.start + len(copy.flat) else x
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: self.counterpart(x) for name, x in (kwargs or {}).items()}
         return func(*map(self.counterpart, args), **kwargs)
 
 
-def _end(x: Tensor) -> int:
+def end_of(x: Tensor) -> int:
+    """The offset in its memory just past the last entry of `x`."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return int(x.storage_offset()) + last + 1
 
 
 def _copy(group: list[Tensor], dtypes: Mapping[torch.dtype, torch.dtype]) -> _Copy:
-    start, end = min(int(x.storage_offset()) for x in group), max(map(_end, group))
+    start, end = min(int(x.storage_offset()) for x in group), max(map(end_of, group))
     flat = group[0].data.as_strided((end - start,), (1,), start)
     return _Copy(flat.to("cpu", dtypes.get(flat.dtype, flat.dtype), copy=True), start)
 
 
 @contextlib.contextmanager
 def on_copies(
-    tensors: Iterable[Tensor], dtypes: Mapping[torch.dtype, torch.dtype]
+    tensors: Iterable[Tensor],
+    dtypes: Mapping[torch.dtype, torch.dtype],
+    is_lent: Callable[[Tensor], bool],
 ) -> Iterator[Copies]:
-    """Put `tensors` on copies, converted by `dtypes`, with no `.grad`; and back at the end."""
+    """Put `tensors` on copies, converted by `dtypes`, with no `.grad`; and back at the end.
+
+    Those that are lent stay on their own memory.
+    """
     tensors = [x for x in tensors if _is_movable(x)]
     bases = [base for x in tensors if not x.is_leaf and (base := compat.view_base(x)) is not None]
     movable = tuple({id(x): x for x in (*bases, *tensors)}.values())
-    copies = Copies(movable, dtypes)
+    copies = Copies([x for x in movable if not is_lent(x)], dtypes)
     originals = [x.data for x in movable]
     versions = [compat.write_count(x) for x in movable]
     grads = [(x, x.grad) for x in movable if x.is_leaf]
@@ -109,7 +115,7 @@ def on_copies(
         for x, _ in grads:
             x.grad = None
         for x, data in zip(movable, originals, strict=True):
-            x.data = copies.counterpart(data)
+            x.data = data if is_lent(data) else copies.counterpart(data)
         # Autograd then derives these views of weights anew, as after an optimizer's step.
         torch.autograd.graph.increment_version(retyped)
         yield copies

@@ -23,6 +23,10 @@ class Subject:
     capture: Sequence[str]
     # What the artifact draws in a step, and in eval mode.
     draws: tuple[DrawSource, DrawSource]
+    # For each weight that the artifact has rounded, what makes a new tensor of its values.
+    stored: Mapping[str, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
+    # Whether the artifact rounds activations too, so that only directions can be compared.
+    approximate: bool = False
 
     def examples(self) -> list[Tensor]:
         """The example's tensors, in the order of the artifact's inputs."""

@@ -64,7 +64,12 @@ class Quantity:
 def largest(x: Array) -> float:
     """The greatest magnitude among the ordinary numbers in `x`."""
     peak = _peak(x)
-    return peak if peak < _INFINITE else _peak(x[_kinds(x) == 0])
+    return peak if peak < _INFINITE else _peak(x[ordinary(x)])
+
+
+def ordinary(x: Array) -> Array:
+    """Where `x` is neither NaN nor as good as infinite."""
+    return np.abs(x) < _INFINITE
 
 
 def _peak(x: Array) -> float:
