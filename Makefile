@@ -13,7 +13,7 @@ TORCHES ?= 2.14.1 2.15.0 2.16.0
 install = $(@D)/bin/python -m pip install --quiet
 create = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 
-.PHONY: test example bench lint test-examples test-slow test-stock test-torches
+.PHONY: test example bench lint test-thorough test-examples test-slow test-stock test-torches
 .SECONDARY:
 
 test: .venv/.dev
@@ -22,7 +22,7 @@ test: .venv/.dev
 example: .venv/.runtimes
 	$(BIN)/python examples/digits.py $(ARGS)
 
-bench: .venv/.dev .venv-stock/.ready
+bench: .venv/.dev .venv-stock/.ready .venv-executorch/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
@@ -31,7 +31,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-examples: .venv/.dev
+test-thorough: .venv/.dev
+	$(ONE_THREAD) $(BIN)/python $(PYTEST) -m "thorough and not slow" $(ARGS)
+
+test-examples: .venv/.dev .venv-stock/.ready
 	$(BIN)/python -m pytest -m "examples and not slow" $(ARGS)
 
 test-slow: .venv/.dev
@@ -65,6 +68,13 @@ test-torch-%: .venv-torch-%/.ready
 .venv-stock/.ready: $(SOURCES)
 	$(create)
 	$(install) --editable ".[onnxruntime]"
+	touch $@
+
+# This ExecuTorch runs without torch, though its wheel asks for one. It does link CUDA's runtime.
+.venv-executorch/.ready: $(SOURCES)
+	$(create)
+	$(install) --no-deps --no-compile executorch==1.6.0
+	$(install) --no-warn-conflicts --editable . pytest "nvidia-cuda-runtime>=13,<14"
 	touch $@
 
 .venv-torch-%/.ready: $(SOURCES)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks import ROOT, report, run
+from benchmarks import ROOT, report, run, suites
 from benchmarks.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.lab import Lab, cache_folder, say
 from benchmarks.process import Limits, MachineFullError, WorkerError
@@ -16,6 +16,7 @@ from benchmarks.race import Schedule
 from benchmarks.workload import MODELS, OPTIONAL_MODELS
 
 _CACHE = ROOT / ".bench_cache"
+_SUITES = ("steps", *suites.SUITES)
 
 
 def _names(known: Sequence[str], **groups: Sequence[str]) -> Callable[[str], list[str]]:
@@ -32,6 +33,12 @@ def _names(known: Sequence[str], **groups: Sequence[str]) -> Callable[[str], lis
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
+    add(
+        "--suites",
+        type=_names(_SUITES, all=_SUITES),
+        help=f"all, or any of {','.join(_SUITES)}. By default all, or with --models, "
+        "--contenders or --steps-only just the steps",
+    )
     add(
         "--models",
         type=_names(MODELS + OPTIONAL_MODELS, usual=MODELS),
@@ -66,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep-exports", action="store_true", help="reuse trainmod's exports from the last run")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--prepare", action="store_true", help="export and compile, but time nothing")
-    mode("--publish", action="store_true", help="only write --results into docs/performance.md")
+    mode("--publish", action="store_true", help="only write the last results into the manual")
     return parser
 
 
@@ -74,9 +81,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
     if options.publish:
-        if not options.results.is_file():
+        page = ROOT / "docs/performance.md"
+        published = suites.publish(options.results.parent, page)
+        if options.results.is_file():
+            report.publish(json.loads(options.results.read_text()), page)
+        elif not published:
             parser.error(f"{options.results} does not exist: run the benchmark first")
-        report.publish(json.loads(options.results.read_text()), ROOT / "docs/performance.md")
         return
     if sys.platform != "linux":
         parser.error("the benchmark reads memory from /proc, so it needs Linux")
@@ -99,6 +109,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         Limits(options.memory_cap, options.time_limit),
         options.keep_exports,
     )
+    is_narrowed = options.steps_only or any(
+        getattr(options, name) != parser.get_default(name) for name in ("models", "contenders")
+    )
+    for name in options.suites or (["steps"] if is_narrowed else _SUITES):
+        if name == "steps":
+            _steps(lab, options)
+        elif not options.prepare:
+            print(f"### {name.capitalize()}\n\n{suites.run(name, lab, options.results.parent)}\n")
+
+
+def _steps(lab: Lab, options: argparse.Namespace) -> None:
     extras = not options.steps_only
     exports = run.prepare(lab, options.models, options.contenders, extras)
     if not options.prepare:

@@ -47,11 +47,18 @@ class Lab:
     stock_python: Path
     limits: Limits
     keep_exports: bool = False
+    # An interpreter with an ExecuTorch that needs no torch.
+    executorch_python: Path = ROOT / ".venv-executorch/bin/python"
+
+    def python(self, runtime: str | None) -> str | Path:
+        """The interpreter that has this backend's runtime and no torch, or else this one."""
+        without_torch = {"onnxruntime": self.stock_python, "executorch": self.executorch_python}
+        return without_torch.get(runtime or "", sys.executable)
 
     def workload(self, model: str, scale: int = 1) -> Workload:
         return Workload(str(self.reference), str(self.cache), model, scale)
 
-    def worker(self, folder: Path, task: str, *, stock: bool = False) -> Worker:
+    def worker(self, folder: Path, task: str, *, runtime: str | None = None) -> Worker:
         """A worker for the files in `folder`, with its log beside that."""
         environment = {
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
@@ -60,9 +67,8 @@ class Lab:
         if task == "prepare":
             # Two run at once, and an OpenMP thread that spins would hold the other's core.
             environment["OMP_WAIT_POLICY"] = "PASSIVE"
-        python = self.stock_python if stock else sys.executable
         log = folder.with_name(f"{folder.name}.{task}.log")
-        return Worker(self.limits, log, python=python, environment=environment)
+        return Worker(self.limits, log, python=self.python(runtime), environment=environment)
 
     def prepared(
         self, folder: Path, function: str, *, fresh: bool = False, **arguments: Any

@@ -99,7 +99,8 @@ def race(
             if CONTENDERS[name].ours:
                 results[key]["export"] = record["value"]
             say(f"starting {work.name}/{name}")
-            worker = lab.worker(work.folder / name, "run", stock=name == "onnxruntime")
+            runtime = name if name == "onnxruntime" else None
+            worker = lab.worker(work.folder / name, "run", runtime=runtime)
             workers[key] = stack.enter_context(worker)
             try:
                 results[key] |= _start(worker, work, name)

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import chart, targets
 from benchmarks.contenders import CONTENDERS, OURS
-from benchmarks.formatting import number
+from benchmarks.formatting import number, table
 from benchmarks.workload import MODELS, OPTIONAL_MODELS
 
 Results = dict[str, Any]
-_START, _END = "<!-- results: written by python -m benchmarks --publish -->", "<!-- end results -->"
 _LIBRARIES = {
     "torch": "PyTorch",
     "onnxruntime": "ONNX Runtime",
     "onnxruntime-training": "ONNX Runtime training",
     "xnnpack": "XNNPACK in ExecuTorch",
 }
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int) -> str:
-    rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
-    padded = ([*row, *[""] * (len(header) - len(row))] for row in (header, rule, *rows))
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
 
 
 def models(results: Results) -> dict[str, Any]:
@@ -80,7 +72,7 @@ def _steps(results: Results) -> str:
             rows.append(row)
     header = ["model", "contender", "gradients", "step, ms", "spread", "forward and backward, ms"]
     header += ["GFLOP/s (of peak)", "peak MB", "MB above imports", "first step, s"]
-    return _table(header, rows, text_columns=3)
+    return table(header, rows, text_columns=3)
 
 
 def brief(reason: str) -> str:
@@ -112,8 +104,8 @@ def _exports(results: Results) -> str:
     ]
     if not any(any(row[1:]) for row in rows):
         return ""
-    table = _table(["model", *(f"`{name}`" for name in OURS)], rows, text_columns=1)
-    return f"Time, peak memory and the size of what is written.\n\n{table}"
+    text = table(["model", *(f"`{name}`" for name in OURS)], rows, text_columns=1)
+    return f"Time, peak memory and the size of what is written.\n\n{text}"
 
 
 def _against_eager(results: Results) -> str:
@@ -135,8 +127,8 @@ def _against_eager(results: Results) -> str:
 
     rows = [[f"`{model}`", *(cell(name, model) for name in standings)] for model in models(results)]
     rows.append(["geometric mean, `mlp` to `smollm_lora`", *map(mean, standings)])
-    table = _table(["model", *(f"`{name}`" for name in standings)], rows, text_columns=1)
-    return f"Each backend's speed, and its peak memory, as multiples of eager's.\n\n{table}"
+    text = table(["model", *(f"`{name}`" for name in standings)], rows, text_columns=1)
+    return f"Each backend's speed, and its peak memory, as multiples of eager's.\n\n{text}"
 
 
 def verdicts(results: Results) -> str:
@@ -146,8 +138,8 @@ def verdicts(results: Results) -> str:
     note = "A figure in bold misses its target."
     if len(rows) < len(judged):
         note += f" This run left out {len(judged) - len(rows)} more."
-    table = _table(["what", "target", "measured", "result"], rows, text_columns=4)
-    return f"### Targets\n\n{note}\n\n{table}"
+    text = table(["what", "target", "measured", "result"], rows, text_columns=4)
+    return f"### Targets\n\n{note}\n\n{text}"
 
 
 def markdown(results: Results, picture: str | None = None) -> str:
@@ -164,13 +156,21 @@ def markdown(results: Results, picture: str | None = None) -> str:
     return "\n\n".join(parts)
 
 
-def publish(results: Results, page: Path) -> None:
-    """Replace what stands between the page's two markers, and draw the chart beside it."""
-    before, start, rest = page.read_text(encoding="utf-8").partition(_START)
-    _, end, after = rest.partition(_END)
+def replace_section(page: Path, name: str, text: str) -> None:
+    """Replace what stands between the page's two markers of this name."""
+    first, last = (
+        f"<!-- {name}: written by python -m benchmarks --publish -->",
+        f"<!-- end {name} -->",
+    )
+    before, start, rest = page.read_text(encoding="utf-8").partition(first)
+    _, end, after = rest.partition(last)
     if not (start and end):
-        raise SystemExit(f"{page} must hold the line {_START} and, below it, {_END}")
+        raise SystemExit(f"{page} must hold the line {first} and, below it, {last}")
+    page.write_text(f"{before}{first}\n{text.strip()}\n{last}{after}", encoding="utf-8")
+
+
+def publish(results: Results, page: Path) -> None:
+    """Write the results into the page, and draw the chart beside it."""
     picture = page.with_suffix(".svg")
+    replace_section(page, "results", markdown(results, picture.name))
     chart.draw(models(results), picture)
-    text = f"{before}{_START}\n{markdown(results, picture.name)}\n{_END}{after}"
-    page.write_text(text, encoding="utf-8")

@@ -22,7 +22,7 @@ def matrix_peaks(lab: Lab, libraries: Iterable[str]) -> dict[str, dict[str, Any]
         if library == "xnnpack":
             lab.prepared(folder, "benchmarks.probes.matmul:export_xnnpack", path=folder / "mm.pte")
         say(f"measuring {library}'s matrix product")
-        with lab.worker(folder, "run", stock=library == "onnxruntime") as worker:
+        with lab.worker(folder, "run", runtime=library) as worker:
             try:
                 peaks[library] = worker.call(
                     "benchmarks.probes.matmul:peak", library=library, path=folder / "mm.pte"
