@@ -145,7 +145,7 @@ def with_header(text):
         (lambda: (1 << 60).to_bytes(8, "little") + b"{}", "claims"),
         (lambda: with_header(b"{" + b" " * checkpoint_file.MAX_HEADER + b"}"), "limit"),
         (lambda: with_header(b'{"a":' * 100_000), "damaged"),
-        (lambda: with_header(b'{"__metadata__":{"trainmod.version":"2"}}'), "version 2"),
+        (lambda: with_header(b'{"__metadata__":{"trainmod.version":"3"}}'), "version 3"),
     ],
 )
 def test_a_bad_file_is_named_for_what_it_is(tmp_path, content, message):

@@ -14,7 +14,7 @@ from trainmod.arrays import Array
 from trainmod.errors import ArtifactError
 from trainmod.io import atomic
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER = 16 << 20
 
 # Nothing may follow a safetensors file's data, so the checksum is the header's first value: the
@@ -32,11 +32,16 @@ _CODE_OF = {dtype: code for code, dtype in _CODES.items()}
 _AGAIN = "Copy it again, or use an earlier checkpoint."
 
 
-def write(path: Path, tensors: Mapping[str, Array], description: Mapping[str, Any]) -> None:
-    """Write the arrays from where they lie: the library's writer would first copy them all."""
+def write(
+    path: Path, tensors: Mapping[str, Array], description: Mapping[str, Any], version: int = 1
+) -> None:
+    """Write the arrays from where they lie: the library's writer would first copy them all.
+
+    `version` is the first that has all of `description`, so that older releases read what they can.
+    """
     metadata = {
         "trainmod.checksum": "crc32:00000000",
-        _VERSION_KEY: str(VERSION),
+        _VERSION_KEY: str(version),
         _DESCRIPTION_KEY: json.dumps(description, separators=(",", ":")),
         "format": "pt",  # Transformers refuses a file without it.
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -54,6 +53,8 @@ class Optimizer(ABC):
         self._max_norm: float | None = None
         self._lr = _rate(lr)
         self._steps = 0
+        # A weight's own count of updates less `_steps`, if it joined the training at another time.
+        self._offsets: dict[str, int] = {}
         self._weights: dict[str, Floats] = {}
         self._state: dict[str, dict[str, Floats]] = {}
         self._groups: list[_Group] = []
@@ -62,8 +63,8 @@ class Optimizer(ABC):
             self._add_group(group, defaults)
         if not self._weights:
             raise InputError("the optimizer was given no weights. Pass module.named_parameters().")
-        _refuse_overlaps(self._weights)
-        self._fused = self._fuse(fresh=True)
+        checks.no_overlaps(self._weights)
+        self._cohorts, self._fused = self._fuse(self._offsets, fresh=True)
 
     def _add_group(self, group: Mapping[str, Any], defaults: Options) -> None:
         known = ("params", "lr", *defaults)
@@ -77,26 +78,30 @@ class Optimizer(ABC):
         for name, weight in weights.items():
             if name in self._weights:
                 raise InputError(f"weight {name!r} is in two groups. Put it in one.")
-            _check_weight(name, weight)
+            checks.live_weight(name, weight)
             self._weights[name] = weight
             self._state[name] = {slot: aligned_zeros(weight.shape, np.float32) for slot in slots}
         lr = _rate(group["lr"]) if "lr" in group else None
         self._groups.append(_Group(list(weights), lr, options))
 
-    def _fuse(self, *, fresh: bool) -> FusedUpdate:
-        rows = [
-            (name, number, (self._weights[name], *self._state[name].values()))
-            for number, group in enumerate(self._groups)
-            for name in group.names
-        ]
-        return FusedUpdate(self._kernel_rule, rows, len(self._groups), fresh=fresh)
+    def _fuse(
+        self, offsets: Mapping[str, int], *, fresh: bool
+    ) -> tuple[list[tuple[int, int]], FusedUpdate]:
+        """Each cohort's group number and offset, whose weights share an update, and the whole."""
+        cohorts: dict[tuple[int, int], int] = {}
+        rows = []
+        for number, group in enumerate(self._groups):
+            for name in group.names:
+                cohort = cohorts.setdefault((number, offsets.get(name, 0)), len(cohorts))
+                rows.append((name, cohort, (self._weights[name], *self._state[name].values())))
+        return list(cohorts), FusedUpdate(self._kernel_rule, rows, len(cohorts), fresh=fresh)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_fused"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._fused = self._fuse(fresh=False)
+        vars(self).update({"_offsets": {}} | state)
+        self._cohorts, self._fused = self._fuse(self._offsets, fresh=False)
 
     @property
     def lr(self) -> Rate:
@@ -130,8 +135,9 @@ class Optimizer(ABC):
         """
         step = self._steps + 1
         updates = []
-        for group in self._groups:
-            updates.append(self._update(group.options, self._rate_now(group), step))
+        for number, offset in self._cohorts:
+            group = self._groups[number]
+            updates.append(self._update(group.options, self._rate_now(group), step + offset))
         if self._max_norm is not None:
             gradients = clipped(gradients, self._max_norm)
         self._fused.apply(gradients, updates, (setattr, self, "_steps", step))
@@ -150,12 +156,15 @@ class Optimizer(ABC):
             {"params": list(group.names), "lr": _storable(group.lr), **group.options}
             for group in self._groups
         ]
-        return {
+        settings = {
             "kind": self._kind,
             "step": self._steps,
             "lr": _storable(self._lr),
             "groups": groups,
         }
+        if self._offsets:
+            settings["steps"] = {name: self._steps + by for name, by in self._offsets.items()}
+        return settings
 
     def _record(self) -> OptimizerRecord:
         """What `TrainingModule.save` stores. It shares the state's memory."""
@@ -176,16 +185,18 @@ class Optimizer(ABC):
                 f"the optimizer state is that of {saved['kind']}, but the optimizer is "
                 f"{self._kind}. Use the same kind of optimizer."
             )
-        steps = checks.count("the optimizer's step", saved["step"], least=0)
-        if steps >= 1 << 63:
-            raise InputError(f"the optimizer's step must fit in 64 bits, but is {steps}.")
+        steps, counts = saved_steps(saved)
+        offsets = {name: count - steps for name, count in counts.items() if count != steps}
+        cohorts, fused = self._fuse(offsets, fresh=False)
         lr = _restored_rate(self._lr, saved["lr"])
         return [
             *self._state_assignments(saved["state"]),
             (setattr, self, "_groups", self._restored_groups(saved["groups"])),
             (setattr, self, "_steps", steps),
             (setattr, self, "_lr", lr),
-            (setattr, self, "_fused", self._fuse(fresh=False)),
+            (setattr, self, "_offsets", offsets),
+            (setattr, self, "_cohorts", cohorts),
+            (setattr, self, "_fused", fused),
         ]
 
     def _state_assignments(self, saved: object) -> list[Call]:
@@ -219,6 +230,20 @@ class Optimizer(ABC):
                 raise InputError(f"group {number} was saved with {options}. {advice}")
             groups.append(_Group(group.names, _restored_rate(group.lr, given["lr"]), options))
         return groups
+
+
+def saved_steps(saved: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
+    """A saved state's count of updates, and that of each weight which has its own."""
+    own = _fields("the optimizer state's 'steps'", saved.get("steps", {}))
+    counts = {name: _step(f"the step of {name!r}", count) for name, count in own.items()}
+    return _step("the optimizer's step", saved.get("step")), counts
+
+
+def _step(what: str, value: object) -> int:
+    step = checks.count(what, value, least=0)
+    if step >= 1 << 63:
+        raise InputError(f"{what} must fit in 64 bits, but is {step}.")
+    return step
 
 
 def _rate(lr: Rate) -> Rate:
@@ -255,31 +280,3 @@ def _as_groups(parameters: object) -> list[Mapping[str, Any]]:
                 "'params'. Pass module.named_parameters()."
             )
     return groups
-
-
-def _check_weight(name: object, weight: object) -> None:
-    if not isinstance(name, str):
-        raise InputError(f"a weight's name must be a string, but is {name!r}.")
-    if not isinstance(weight, np.ndarray):
-        came = type(weight).__name__
-    elif weight.dtype != np.float32:
-        came = str(weight.dtype)
-    elif not weight.flags.writeable:
-        came = "read-only"
-    else:
-        return
-    raise InputError(
-        f"weight {name!r} is updated in place, so it must be a writable float32 NumPy array, but "
-        f"is {came}. Pass module.named_parameters()."
-    )
-
-
-def _refuse_overlaps(weights: Mapping[str, Floats]) -> None:
-    addresses = {name: weight.ctypes.data for name, weight in weights.items() if weight.size}
-    by_address = sorted(addresses, key=addresses.__getitem__)
-    for first, second in itertools.pairwise(by_address):
-        if np.shares_memory(weights[first], weights[second]):
-            raise InputError(
-                f"weights {first!r} and {second!r} share memory, and would be updated twice. "
-                "Pass a tied weight under one name."
-            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -81,3 +82,31 @@ def module(value: object) -> None:
         raise InputError(
             f"module must be what trainmod.load() returned, but is a {type(value).__name__}."
         )
+
+
+def live_weight(name: object, weight: object) -> None:
+    if not isinstance(name, str):
+        raise InputError(f"a weight's name must be a string, but is {name!r}.")
+    if not isinstance(weight, np.ndarray):
+        came = type(weight).__name__
+    elif weight.dtype != np.float32:
+        came = str(weight.dtype)
+    elif not weight.flags.writeable:
+        came = "read-only"
+    else:
+        return
+    raise InputError(
+        f"weight {name!r} is updated in place, so it must be a writable float32 NumPy array, but "
+        f"is {came}. Pass module.named_parameters()."
+    )
+
+
+def no_overlaps(weights: Mapping[str, Floats]) -> None:
+    addresses = {name: weight.ctypes.data for name, weight in weights.items() if weight.size}
+    by_address = sorted(addresses, key=addresses.__getitem__)
+    for first, second in itertools.pairwise(by_address):
+        if np.shares_memory(weights[first], weights[second]):
+            raise InputError(
+                f"weights {first!r} and {second!r} share memory, and would be updated twice. "
+                "Pass a tied weight under one name."
+            )

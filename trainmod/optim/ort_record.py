@@ -23,6 +23,8 @@ def record(optimizer: Any) -> OptimizerRecord:
     )
     if not is_adamw or options["amsgrad"]:
         raise _no_place(optimizer._kind, options)
+    if optimizer._offsets:
+        raise _no_place(optimizer._kind, "weights that have had different numbers of updates")
     state = optimizer._state
     return replace(
         common,

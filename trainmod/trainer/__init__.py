@@ -1,5 +1,5 @@
 """The training loop."""
 
-from trainmod.trainer.loop import Trainer
+from trainmod.trainer.fit import Trainer
 
 __all__ = ["Trainer"]

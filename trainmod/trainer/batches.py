@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import math
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmod.arrays import Array, as_array
+from trainmod.arrays import Array, Outputs, as_array
 from trainmod.errors import InputError
 from trainmod.module.signature import TensorSpec
 
@@ -66,6 +64,25 @@ class Arrays:
             yield batch if self._names is None else dict(zip(self._names, batch, strict=True))
 
 
+class Batch(NamedTuple):
+    given: Any
+    rows: int
+    # What the graph takes: `given`, unless its rows were repeated up to `filled_to`.
+    inputs: Any
+    filled_to: int | None
+    # Its name in a message.
+    place: str
+
+    def without_filling(self, outputs: Outputs) -> tuple[Outputs, Any]:
+        """The outputs and the batch, less any repeated rows if each output has them first."""
+        if self.filled_to is None or any(
+            output.size > 1 and len(output) != self.filled_to for output in outputs
+        ):
+            return outputs, self.inputs
+        real = (output[: self.rows] if output.size > 1 else output for output in outputs)
+        return type(outputs)(real), self.given
+
+
 class Batches:
     """Batches with their numbers of rows, fitted to a graph whose batch size may be fixed.
 
@@ -96,28 +113,49 @@ class Batches:
         builtin = type(self._data).__module__ in ("builtins", "itertools")
         return builtin and isinstance(self._data, Iterator)
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether drawing a batch may draw random numbers from elsewhere."""
+        return type(self._data) not in (Arrays, list, tuple)
+
+    def parts(self) -> list[Any]:
+        """The data, and the samplers that order it if it is a PyTorch DataLoader."""
+        batch_sampler = getattr(self._data, "batch_sampler", None)
+        samplers = (getattr(owner, "sampler", None) for owner in (self._data, batch_sampler))
+        parts = (self._data, *samplers, batch_sampler)
+        return list({id(part): part for part in parts if part is not None}.values())
+
+    def start_persistent_workers(self) -> None:
+        """Start a DataLoader's lasting workers: that draws a number, and later epochs do not."""
+        if getattr(self._data, "persistent_workers", False):
+            iter(self._data)
+
+    def place(self, number: int, epoch: int) -> str:
+        kind = "batch" if self.what == "data" else f"{self.what} batch"
+        return f"{kind} {number} of epoch {epoch + 1}"
+
     def length(self) -> int | None:
         try:
             return len(self._data) if isinstance(self._data, Sized) else None
         except TypeError:  # a DataLoader over a stream
             return None
 
-    def epoch(self, number: int) -> Iterator[tuple[Any, int]]:
-        for source in (self._data, getattr(self._data, "sampler", None)):
-            if source is not None and hasattr(source, "set_epoch"):
-                source.set_epoch(number)
+    def epoch(self, number: int) -> Iterator[Batch]:
+        for part in self.parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(number)
         batches, count = iter(self._data), 0
         for count, batch in enumerate(batches, 1):
-            rows = self._rows(batch)
+            rows, place = self._rows(batch), self.place(count, number)
             short = self._fixed is not None and 0 < rows < self._fixed
             # Any other misfit is for the module to explain.
             if short and (self._fill or count > 1) and next(batches, _END) is _END:
                 if self._fill:
-                    yield self._filled(batch, rows), rows
+                    yield Batch(batch, rows, self._filled(batch, rows), self._fixed, place)
                 else:
                     self._warn(rows)
                 return
-            yield batch, rows
+            yield Batch(batch, rows, batch, None, place)
         if not count:
             raise InputError(
                 f"{self.what} gave no batches in epoch {number + 1}: it is empty, or a generator "
@@ -156,23 +194,6 @@ class Batches:
                 f"takes exactly {self._fixed}. Export with dynamic_shapes to train on it.",
                 stacklevel=2,
             )
-
-    def random_state(self) -> list[str]:
-        """The state of what shuffles a PyTorch DataLoader."""
-        states = (bytes(generator.get_state().numpy()) for generator in self._generators())
-        return [base64.b64encode(state).decode() for state in states]
-
-    def set_random_state(self, states: Sequence[str]) -> None:
-        for generator, state in zip(self._generators(), states, strict=False):
-            values = list(base64.b64decode(state))
-            generator.set_state(generator.get_state().new_tensor(values))
-
-    def _generators(self) -> list[Any]:
-        loaders = sys.modules.get("torch.utils.data")
-        if loaders is None or not isinstance(self._data, loaders.DataLoader):
-            return []
-        own = (self._data.generator, getattr(self._data.sampler, "generator", None))
-        return [sys.modules["torch"].default_generator, *(g for g in own if g is not None)]
 
 
 def fixed_rows(inputs: Sequence[TensorSpec]) -> int | None:

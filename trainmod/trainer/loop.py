@@ -1,175 +1,91 @@
-"""`Trainer`: epochs, validation, progress, checkpoints and resuming."""
+"""One call of `Trainer.fit`: updates, epochs, validation, progress and checkpoints."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from trainmod import checkpoint as checkpoints
-from trainmod.arrays import Array
-from trainmod.errors import ArtifactError, InputError, StateError, quoted
+from trainmod.arrays import Array, Outputs
+from trainmod.errors import InputError, StateError, quoted
 from trainmod.interrupts import is_interrupt, snapshot
-from trainmod.io.atomic import as_path
+from trainmod.module.inputs import InputChecker
 from trainmod.module.training_module import TrainingModule
-from trainmod.optim import checks
 from trainmod.optim.base import Optimizer
 from trainmod.optim.gradients import GradientAccumulator, norm, scale_to
-from trainmod.trainer.batches import Arrays, Batches, fixed_rows, holds_arrays
+from trainmod.trainer.batches import Batch, Batches
+from trainmod.trainer.ignored_labels import why_no_labels
 from trainmod.trainer.interrupts import Interrupts
+from trainmod.trainer.monitor import Monitor
 from trainmod.trainer.position import Position
+from trainmod.trainer.random_state import RandomState
+from trainmod.trainer.scores import VALIDATION, Scorer, Totals, loss_of
 
-_VALIDATION_ROWS = 32
+Callback: TypeAlias = Callable[[dict[str, Any]], object]
+# A batch and its weight, which is None if it is to be skipped.
+Weighted: TypeAlias = tuple[Batch, float | None]
 
-
-class Trainer:
-    """Trains one method of a module.
-
-    Each update takes the mean gradient of `accumulate` batches, weighted by their rows, and clips
-    it to `max_grad_norm`.
-    """
-
-    def __init__(
-        self,
-        module: TrainingModule,
-        optimizer: Optimizer,
-        *,
-        method_name: str = "forward",
-        accumulate: int = 1,
-        max_grad_norm: float | None = None,
-    ) -> None:
-        if optimizer is None:
-            raise InputError("optimizer must be one of trainmod.optim's, but is None.")
-        checkpoints.check_pair(module, optimizer)
-        trained = set(module.signature(method_name).fqns)
-        if others := [name for name in optimizer._weights if name not in trained]:
-            raise InputError(
-                f"method {method_name!r} has no gradient for the optimizer's {quoted(others, 4)}. "
-                f"Build the optimizer from named_parameters({method_name!r})."
-            )
-        self._module, self._optimizer, self._method = module, optimizer, method_name
-        self._accumulate = checks.count("accumulate", accumulate)
-        self._max_norm = math.inf
-        if max_grad_norm not in (None, math.inf):
-            self._max_norm = checks.number("max_grad_norm", max_grad_norm, positive=True)
-
-    def fit(
-        self,
-        data: Any,
-        *,
-        epochs: int = 1,
-        batch_size: int | None = None,
-        shuffle: bool = True,
-        seed: int = 0,
-        validation: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        resume: bool = False,
-        callback: Callable[[dict[str, Any]], object] | None = None,
-        progress: bool | None = None,
-    ) -> dict[str, list[float]]:
-        """Train until `epochs` are done, and return each one's `loss`, `lr` and any `val_loss`.
-
-        With `batch_size`, `data` is a tuple or dict of arrays; without, an iterable of batches.
-        `checkpoint` is written after each epoch and on Ctrl-C, and `resume` goes on from it if it
-        exists. `callback(logs)` runs after each epoch, and stops the run by returning true.
-        """
-        epochs = checks.count("epochs", epochs, least=0)
-        seed = checks.count("seed", seed, least=0)
-        order: dict[str, Any] = {"accumulate": self._accumulate}
-        if batch_size is not None:
-            batch_size = checks.count("batch_size", batch_size)
-            order["seed"] = seed if checks.flag("shuffle", shuffle) else None
-            data = Arrays("data", data, batch_size, order["seed"])
-            order |= {"batch_size": batch_size, "rows": data.rows}
-        if callback is not None and not callable(callback):
-            raise InputError(f"callback must be a function of the logs, but is {callback!r}.")
-        training = Batches("data", data, self._module.signature(self._method).inputs, fill=False)
-        held_out = None if validation is None else self._held_out(validation, batch_size)
-        path = _checkpoint_path(checkpoint, checks.flag("resume", resume))
-        if path is not None:
-            self._module._files.check_other(path, "a checkpoint")
-
-        position, saved = Position(order), None
-        if resume and path is not None and path.exists():
-            saved = checkpoints.Checkpoint(path)
-            position = position.resumed(saved.run, path)
-        for batches in (training, held_out):
-            if batches is not None and batches.one_shot and epochs - position.epochs > 1:
-                raise InputError(
-                    f"{batches.what} is a generator or iterator, which is spent after one epoch, "
-                    f"but epochs is {epochs}. Pass something that can be iterated again, such as "
-                    "a list."
-                )
-        if saved is not None:
-            saved.restore(self._module, self._optimizer)
-            training.set_random_state(position.random_state)
-            del saved
-        position = dataclasses.replace(position, random_state=training.random_state())
-        run = _Run(self, training, held_out, position, path)
-        run.interrupts.hold(run.until, epochs, callback, progress)
-        return run.position.history
-
-    def _held_out(self, validation: Any, batch_size: int | None) -> Batches:
-        signature = self._module.signature(self._method)
-        if not signature.eval_outputs:
-            raise ArtifactError(
-                f"validation needs an eval graph, but this artifact has none for method "
-                f"{self._method!r}. Load it with its eval model, or leave validation out."
-            )
-        if holds_arrays(validation):
-            rows = fixed_rows(signature.eval_inputs) or batch_size or _VALIDATION_ROWS
-            validation = Arrays("validation", validation, rows, None)
-        return Batches("validation", validation, signature.eval_inputs, fill=True)
+_SKIPPED = Totals(batches=1)
 
 
-def _checkpoint_path(checkpoint: object, resume: bool) -> Path | None:
-    """Checked now, so that an epoch's work is not lost to a mistyped path."""
-    if checkpoint is None:
-        if resume:
-            raise InputError("resume needs a file to go on from. Pass checkpoint= too.")
-        return None
-    path = as_path(checkpoint, "checkpoint")
-    if os.path.isdir(path):
-        raise ArtifactError(
-            f"{path} is a folder, but a checkpoint is one file. Give a file's path."
-        )
-    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-        raise ArtifactError(
-            f"cannot write {path}: {path.parent} is missing or read-only. Create that folder first."
-        )
-    return path
+class Updating(NamedTuple):
+    """What is trained, and how an update is made."""
+
+    module: TrainingModule
+    optimizer: Optimizer
+    method: str
+    accumulate: int
+    max_norm: float
+
+
+class Saving(NamedTuple):
+    """Where the run's checkpoint goes, after how many updates, and where the best epoch's goes."""
+
+    path: Path | None
+    every: int | None
+    best: Path | None
 
 
 @dataclasses.dataclass
-class _Run:
-    """One call of `fit`."""
-
-    trainer: Trainer
+class Run:
+    updating: Updating
     training: Batches
     held_out: Batches | None
+    scorer: Scorer
+    monitor: Monitor
+    saving: Saving
     position: Position
-    path: Path | None
+    interrupts: Interrupts
 
     def __post_init__(self) -> None:
-        self.module, self.optimizer = self.trainer._module, self.trainer._optimizer
-        self.method = self.trainer._method
-        self.buffers = self.module._method(self.method).updated
-        self.interrupts = Interrupts()
+        self.module, self.optimizer = self.updating.module, self.updating.optimizer
+        self.method = self.module._method(self.updating.method)
+        data = [batches for batches in (self.training, self.held_out) if batches is not None]
+        if self.position.epochs:
+            for batches in data:
+                batches.start_persistent_workers()
+        self.random_state = RandomState(data)
+        self.random_state.set(self.position.random_state)
+        self.position = dataclasses.replace(self.position, random_state=self.random_state.get())
 
-    def until(
-        self,
-        epochs: int,
-        callback: Callable[[dict[str, Any]], object] | None,
-        progress: bool | None,
-    ) -> None:
+    def until(self, epochs: int, callback: Callback | None, progress: bool | None) -> None:
         try:
             while self.position.epochs < epochs:
+                if self.monitor.out_of_patience(self.position.history):
+                    break
                 logs = self._epoch(epochs, progress)
-                self.position = self.position.after_epoch(logs, self.training.random_state())
+                finished = self.position.after_epoch(logs, self.random_state.get())
+                # The best file comes first: a run that is killed between the two ends this epoch
+                # again, and so writes both.
+                if self.monitor.best_epoch(finished.history) == finished.epochs:
+                    self._write(self.saving.best, finished)
+                self.position = finished
                 self._save()
                 if callback is not None and self._call(callback, logs):
                     break
@@ -177,66 +93,95 @@ class _Run:
             if is_interrupt(error):
                 self._save()
             raise
+        self._warn_if_no_best()
 
-    def _call(self, callback: Callable[[dict[str, Any]], object], logs: dict[str, float]) -> object:
+    def _call(self, callback: Callback, logs: dict[str, float]) -> object:
         lr = self.optimizer.lr
         stop = self.interrupts.allow(callback, {"epoch": self.position.epochs, **logs})
-        random_state = self.training.random_state()
+        random_state = self.random_state.get()
         if self.optimizer.lr != lr or random_state != self.position.random_state:
             self.position = dataclasses.replace(self.position, random_state=random_state)
             self._save()
         return stop
 
     def _save(self) -> None:
-        if self.path is not None:
-            checkpoints.save(self.path, self.module, self.optimizer, vars(self.position))
+        self._write(self.saving.path, self.position)
+
+    def _write(self, path: Path | None, position: Position) -> None:
+        if path is not None:
+            checkpoints.save(path, self.module, self.optimizer, *position.record())
+
+    def _warn_if_no_best(self) -> None:
+        path, key = self.saving.best, self.monitor.key
+        if path is None or not self.position.epochs:
+            return
+        if not (epoch := self.monitor.best_epoch(self.position.history)):
+            cause = f"no epoch had a finite {key!r}"
+        elif not path.exists():
+            cause = f"{key!r} was best in epoch {epoch}, before this run was resumed"
+        else:
+            return
+        warnings.warn(f"{path} was not written: {cause}.", stacklevel=5)
 
     def _epoch(self, epochs: int, progress: bool | None) -> dict[str, float]:
         from tqdm import tqdm
 
-        position = self.position
-        batches = self._interruptible(self.training)
-        skipped = sum(1 for _ in itertools.islice(batches, position.batches))
-        if skipped < position.batches:
-            raise InputError(
-                f"the checkpoint stopped after batch {position.batches} of an epoch, but data has "
-                "fewer. Resume with the same data."
-            )
+        done = self.position.done.batches
+        batches = self._weighted(self.training, skip=done)
         with tqdm(
-            desc=f"epoch {position.epochs + 1}/{epochs}",
+            desc=f"epoch {self.position.epochs + 1}/{epochs}",
             total=self.training.length(),
-            initial=position.batches,
+            initial=done,
             unit="batch",
             disable=None if progress is None else not progress,
         ) as bar:
-            while taken := self._update(batches):
-                position = self.position
+            while (update := self._update(batches)).weight:
+                if self.saving.every and self.optimizer._steps % self.saving.every == 0:
+                    self._save()
                 if not bar.disable:
-                    bar.set_postfix_str(f"loss={position.loss / position.rows:.4g}", refresh=False)
-                    bar.update(taken)
-            bar.total = position.batches  # one fewer, if a short batch was left out
-            logs = {"loss": position.loss / position.rows}
+                    bar.set_postfix_str(_shown(self.position.done.means()), refresh=False)
+                    bar.update(update.batches)
+            bar.update(update.batches)
+            totals = self.position.done + update
+            bar.total = totals.batches  # one fewer, if a short batch was left out
+            logs = self._means(totals, self.training)
             if self.held_out is not None:
-                logs["val_loss"] = self._validation_loss(self.held_out)
-            bar.set_postfix(logs, refresh=False)
-        return logs | {"lr": position.lr}
+                logs |= self._validate(self.held_out)
+            bar.set_postfix_str(_shown(logs), refresh=False)
+        return logs | {"lr": self.position.lr}
 
-    def _interruptible(self, batches: Batches) -> Iterator[tuple[Any, int]]:
-        epoch = batches.epoch(self.position.epochs)
-        while item := self.interrupts.allow(next, epoch, None):
-            yield item
+    def _weighted(self, data: Batches, skip: int = 0) -> Iterator[Weighted]:
+        """The epoch's batches after the first `skip`, drawn where Ctrl-C can end the wait."""
+        epoch = data.epoch(self.position.epochs)
+        batches = iter(partial(self.interrupts.allow, next, epoch, None), None)
+        if sum(1 for _ in itertools.islice(batches, skip)) < skip:
+            raise InputError(
+                f"the checkpoint stopped after batch {skip} of an epoch, but data has fewer. "
+                "Resume with the same data."
+            )
+        for batch in batches:
+            yield batch, self.scorer.weight(batch)
 
-    def _update(self, batches: Iterator[tuple[Any, int]]) -> int:
-        """Make one update, or change nothing. Returns how many batches it took."""
+    def _means(self, totals: Totals, data: Batches) -> dict[str, float]:
+        if not totals.weight:
+            raise InputError(
+                f"batch_weight skipped every batch of {data.what} in epoch "
+                f"{self.position.epochs + 1}. Check it, and that not all labels are ignored."
+            )
+        means = totals.means()
+        return {name: means.get(name, math.nan) for name in self.scorer.names}
+
+    def _update(self, batches: Iterator[Weighted]) -> Totals:
+        """Make one update, or change nothing. Its totals have no weight at the epoch's end."""
         optimizer = self.optimizer
         steps = optimizer._steps
-        restore_buffers = snapshot(self.buffers)
+        restore_buffers = snapshot(self.method.updated)
         advanced = self.position
         try:
-            gradients, taken, rows, loss = self._gradients(batches)
-            if taken:
-                self._clip(gradients, taken)
-                advanced = self.position.after_update(taken, rows, loss, optimizer._rate_now())
+            gradients, totals = self._gradients(batches)
+            if totals.weight:
+                self._clip(gradients, totals)
+                advanced = self.position.after_update(totals, optimizer._rate_now())
                 optimizer.step(gradients)
                 self.position = advanced
         except BaseException:
@@ -247,53 +192,81 @@ class _Run:
             else:
                 self.position = advanced
             raise
-        return taken
+        return totals
 
-    def _gradients(
-        self, batches: Iterator[tuple[Any, int]]
-    ) -> tuple[dict[str, Array], int, int, float]:
-        """The next update's mean gradient, and its number of batches, rows and summed loss."""
-        accumulate = self.trainer._accumulate
+    def _gradients(self, batches: Iterator[Weighted]) -> tuple[dict[str, Array], Totals]:
+        """The next update's mean gradient, and the totals of the batches that it took."""
+        accumulate = self.updating.accumulate
+        step = partial(self.module.execute_forward_backward, self.method.name)
         accumulator = GradientAccumulator()
         gradients: dict[str, Array] = {}
-        taken, rows, loss = 0, 0, 0.0
-        for batch, size in itertools.islice(batches, accumulate):
-            taken += 1
-            value = _loss(self.module.execute_forward_backward(self.method, batch))
-            if not math.isfinite(value):
-                raise self._diverged(f"the loss is {value}", taken)
-            rows += size
-            loss += value * size
-            live = self.module.named_gradients(self.method)
+        totals, taken = Totals(), 0
+        for batch, weight in batches:
+            if weight is None:
+                totals += _SKIPPED
+                continue
+            outputs = step(batch.inputs)
+            if not math.isfinite(loss := loss_of(outputs)):
+                self._refuse_ignored_labels(batch, loss, self.method.step_inputs, step)
+                raise _diverged(batch.place, f"the loss is {loss}")
+            totals += Totals.of_batch(weight, {"loss": loss, **self.scorer.metrics(outputs, batch)})
+            live = self.module.named_gradients(self.method.name)
             gradients = {name: live[name] for name in self.optimizer._weights}
             if accumulate > 1:
-                accumulator.add(gradients, size)
-        if taken and accumulate > 1:
+                accumulator.add(gradients, weight)
+            if (taken := taken + 1) == accumulate:
+                break
+        if totals.weight and accumulate > 1:
             gradients = accumulator.mean()
-        return gradients, taken, rows, loss
+        return gradients, totals
 
-    def _clip(self, gradients: Mapping[str, Array], taken: int) -> None:
+    def _clip(self, gradients: Mapping[str, Array], totals: Totals) -> None:
         total = norm(gradients.values())
         if not math.isfinite(total):
             bad = [name for name, array in gradients.items() if not math.isfinite(norm([array]))]
-            raise self._diverged(f"the gradient of {quoted(bad, 4)} is NaN or infinite", taken)
-        scale_to(gradients.values(), total, self.trainer._max_norm)
+            number = self.position.done.batches + totals.batches
+            raise _diverged(
+                self.training.place(number, self.position.epochs),
+                f"the gradient of {quoted(bad, 4)} is NaN or infinite",
+            )
+        scale_to(gradients.values(), total, self.updating.max_norm)
 
-    def _diverged(self, problem: str, taken: int) -> StateError:
-        return StateError(
-            f"training stopped at batch {self.position.batches + taken} of epoch "
-            f"{self.position.epochs + 1}: {problem}. Weights, buffers and optimizer are as they "
-            "were before this step. Check the data for NaN or infinite values, or lower lr."
-        )
+    def _validate(self, held_out: Batches) -> dict[str, float]:
+        evaluate = partial(self.module.evaluate, self.method.name)
+        totals = Totals()
+        try:
+            for batch, weight in self._weighted(held_out):
+                if weight is None:
+                    continue
+                outputs = evaluate(batch.inputs)
+                loss = loss_of(outputs)
+                self._refuse_ignored_labels(batch, loss, self.method.eval_inputs, evaluate)
+                scores = {"loss": loss, **self.scorer.metrics(outputs, batch)}
+                totals += Totals.of_batch(weight, scores)
+            means = self._means(totals, held_out)
+        except Exception:
+            self._save()  # the epoch's updates are good, so a resumed run need only validate
+            raise
+        return {VALIDATION + name: mean for name, mean in means.items()}
 
-    def _validation_loss(self, held_out: Batches) -> float:
-        rows, loss = 0, 0.0
-        for batch, size in self._interruptible(held_out):
-            loss += _loss(self.module.evaluate(self.method, batch)) * size
-            rows += size
-        return loss / rows
+    def _refuse_ignored_labels(
+        self, batch: Batch, loss: float, checker: InputChecker, run: Callable[[Any], Outputs]
+    ) -> None:
+        ranges = self.method.manifest.index_ranges
+        if math.isnan(loss) and (cause := why_no_labels(batch.inputs, checker, ranges, run)):
+            raise StateError(
+                f"training stopped at {batch.place}: {cause}, so the loss is a mean over nothing. "
+                "This batch changed nothing. Leave such batches out, or pass a batch_weight that "
+                "counts the labels in use, as a weight of 0 skips a batch."
+            )
 
 
-def _loss(outputs: tuple[Array, ...]) -> float:
-    first = outputs[0]
-    return float(first.item() if first.size == 1 else first.mean())
+def _diverged(place: str, problem: str) -> StateError:
+    return StateError(
+        f"training stopped at {place}: {problem}. Weights, buffers and optimizer are as they were "
+        "before this step. Check the data for NaN or infinite values, or lower lr."
+    )
+
+
+def _shown(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name}={value:.4g}" for name, value in scores.items())
