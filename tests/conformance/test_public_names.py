@@ -15,10 +15,12 @@ SIGNATURES = {
     "inference_outputs=None, dynamic_shapes=None, verify=True)",
     "load": "(source, *, backend=None, data=None, threads=None, seed=None, providers=None)",
     "save_checkpoint": "(path, module, optimizer=None)",
-    "load_checkpoint": "(path, module, optimizer=None)",
+    "load_checkpoint": "(path, module, optimizer=None, *, strict=True)",
     "Trainer": "(module, optimizer, *, method_name='forward', accumulate=1, max_grad_norm=None)",
     "Trainer.fit": "(self, data, *, epochs=1, batch_size=None, shuffle=True, seed=0, "
-    "validation=None, checkpoint=None, resume=False, callback=None, progress=None)",
+    "validation=None, checkpoint=None, resume=False, callback=None, progress=None, metrics=None, "
+    "monitor='val_loss', mode='min', patience=None, best=None, checkpoint_every=None, "
+    "batch_weight=None)",
     "TrainingModule.execute_forward_backward": "(self, method_name, inputs)",
     "TrainingModule.named_parameters": "(self, method_name='forward')",
     "TrainingModule.named_gradients": "(self, method_name='forward')",
