@@ -20,6 +20,7 @@ class JointMethod:
     """The graphs of one method. Their results are in the order of its entry in the manifest.
 
     Those of `training` are the outputs, the gradients, and each buffer's value after the step.
+    An inference method's `training` is empty.
     Leaves of one name are the same tensor, in every graph. A graph may read state that only another
     method trains. Constants with the same contents share one array, in every graph of a program.
     """

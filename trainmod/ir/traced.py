@@ -15,7 +15,7 @@ class SizeFacts:
 
     # The least size, and the greatest if there is one.
     bounds: dict[str, tuple[int, int | None]]
-    # The size in the example batch.
+    # The size in the example batch, with room to grow for a cache or an empty dimension.
     examples: dict[str, int]
     # The relations between sizes that the traced code relied on.
     conditions: tuple[Extent, ...]

@@ -34,10 +34,11 @@ class LoadedMethod:
             eval_ports = manifest.inputs if manifest.eval_outputs else ()
         self.name = name
         self.manifest = manifest
-        tables = JointTables.of(manifest)
+        outputs = manifest.outputs if manifest.trains else manifest.eval_outputs
+        tables = JointTables(len(outputs), manifest.parameters)
         self.signature = Signature(
             inputs=_specs(manifest.inputs),
-            outputs=_specs(manifest.outputs),
+            outputs=_specs(outputs),
             eval_inputs=_specs(eval_ports),
             eval_outputs=_specs(manifest.eval_outputs),
             fqns=tables.fqns,
@@ -60,6 +61,13 @@ class LoadedMethod:
         self.eval_inputs = InputChecker("evaluate", name, manifest, eval_ports)
         self._eval_ports = eval_ports
         self._predict_inputs: dict[tuple[str, ...], InputChecker] = {}
+
+    def inputs_passed(self, inputs: object, needed: tuple[str, ...]) -> tuple[str, ...]:
+        """`needed`, and any other of the method's inputs that the caller has passed as well."""
+        names = self.eval_inputs.names
+        if isinstance(inputs, Mapping):
+            return tuple(name for name in names if name in inputs or name in needed)
+        return names if isinstance(inputs, Sequence) and len(inputs) == len(names) else needed
 
     def predict_inputs(self, needed: tuple[str, ...]) -> InputChecker:
         if needed not in self._predict_inputs:

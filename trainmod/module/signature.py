@@ -28,7 +28,8 @@ class Signature:
 
     Its joint graph returns the user outputs, then from `gradients_index` a gradient for each of
     `fqns`, then from `parameters_index` the weights themselves. `eval_inputs` and `eval_outputs`
-    are those of `evaluate`, and are empty if the artifact has no eval graph.
+    are those of `evaluate`, and are empty if the artifact has no eval graph. An inference
+    method has no `fqns`, and its `outputs` are its `eval_outputs`.
     """
 
     inputs: tuple[TensorSpec, ...]

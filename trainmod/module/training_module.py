@@ -78,7 +78,7 @@ class TrainingModule(ABC):
     @property
     def method_names(self) -> tuple[str, ...]:
         """The trainable methods."""
-        return tuple(self._manifest.methods)
+        return tuple(name for name, method in self._manifest.methods.items() if method.trains)
 
     def signature(self, method_name: str = "forward") -> Signature:
         """What the method takes and gives."""
@@ -87,7 +87,7 @@ class TrainingModule(ABC):
     def execute_forward_backward(self, method_name: str, inputs: Inputs) -> Outputs:
         """Run the forward and backward passes, and return the user outputs, which are yours."""
         with self._lock:
-            method = self._method(method_name)
+            method = self._trainable(method_name, "execute_forward_backward")
             arrays = method.step_inputs.check(inputs)
             restore_buffers = snapshot(method.updated) if method.updated else None
             method.no_gradients = "its last step failed"
@@ -102,12 +102,12 @@ class TrainingModule(ABC):
 
     def named_parameters(self, method_name: str = "forward") -> dict[str, Array]:
         """FQN -> live, writable array of each trained weight."""
-        return self._method(method_name).parameters.copy()
+        return self._trainable(method_name, "named_parameters").parameters.copy()
 
     def named_gradients(self, method_name: str = "forward") -> dict[str, Array]:
         """FQN -> writable gradient of the last step alone, valid until the next step."""
         with self._lock:
-            method = self._method(method_name)
+            method = self._trainable(method_name, "named_gradients")
             if method.no_gradients:
                 raise StateError(
                     f"method {method_name!r} has no gradients: {method.no_gradients}. Call "
@@ -117,11 +117,12 @@ class TrainingModule(ABC):
 
     def named_buffers(self, method_name: str = "forward") -> dict[str, Array]:
         """FQN -> live array of each buffer that training updates."""
-        return self._method(method_name).buffers.copy()
+        return self._trainable(method_name, "named_buffers").buffers.copy()
 
     def evaluate(self, method_name: str, inputs: Inputs) -> Outputs:
         """The step's outputs in eval mode. Weights, buffers and gradients stay as they are."""
         with self._lock:
+            self._trainable(method_name, "evaluate")
             method = self._evaluable(method_name, "evaluate")
             names = tuple(port.name for port in method.manifest.eval_outputs)
             return self._run_eval(method, method.eval_inputs, inputs, names)
@@ -139,6 +140,8 @@ class TrainingModule(ABC):
                 usual = self._needs(method_name, method.manifest.inference_outputs)
                 if len(inputs) == len(usual) and set(needed) < set(usual):
                     needed = usual
+            if not method.manifest.trains:
+                needed = method.inputs_passed(inputs, needed)
             return self._run_eval(method, method.predict_inputs(needed), inputs, names)
 
     def save(self, path: str | os.PathLike[str], *, optimizer: Any = None) -> Path:
@@ -188,7 +191,7 @@ class TrainingModule(ABC):
 
     def __repr__(self) -> str:
         state = "closed " if self._closed else ""
-        return f"<{state}TrainingModule on {self._backend}: {quoted(self.method_names)}>"
+        return f"<{state}TrainingModule on {self._backend}: {quoted(self._manifest.methods)}>"
 
     def __reduce__(self) -> NoReturn:
         raise StateError(
@@ -276,6 +279,16 @@ class TrainingModule(ABC):
             f"this artifact has no method {came}. Pass one of {quoted(self._methods)} as the "
             "method's name."
         )
+
+    def _trainable(self, name: str, call: str) -> LoadedMethod:
+        method = self._method(name)
+        if not method.manifest.trains:
+            raise InputError(
+                f"{name!r} is an inference method, which has no loss and trains nothing, so {call} "
+                f"does not take it. Call predict({name!r}, inputs), or pass one of "
+                f"{quoted(self.method_names)}."
+            )
+        return method
 
     def _evaluable(self, name: str, call: str) -> LoadedMethod:
         method = self._method(name)

@@ -36,7 +36,8 @@ class OwnModule(TrainingModule):
         state: dict[str, Array] = {}
         trained = {}
         for key, method in manifest.methods.items():
-            self._steps[key] = _load_step(program, key, method, state)
+            if method.trains:
+                self._steps[key] = _load_step(program, key, method, state)
             self._inference |= _inference_plans(program, key, method, state)
             weights = {fqn: state[fqn] for fqn in method.parameters}
             # The runtime gives a method's gradients, which have no names, only once it has run.

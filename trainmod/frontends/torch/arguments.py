@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch import caches
+from trainmod.frontends.torch.calling import Call, name_arguments
+from trainmod.frontends.torch.containers import is_tensor, leaves, mapped
+from trainmod.frontends.torch.process import quiet
+from trainmod.frontends.torch.sharing import assign_fqns
+from trainmod.frontends.torch.snapshot import preserved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +31,37 @@ class MethodArguments:
 
 
 def check_arguments(model: Any, options: Mapping[str, Any]) -> dict[str, MethodArguments]:
-    """Each method's arguments, by its name. `options` are `export`'s, with `example_inputs`."""
-    methods = {name: _one_method(**own) for name, own in _by_method(model, options).items()}
+    """Each method's arguments by its name, with those that train first.
+
+    `options` are `export`'s, with `example_inputs`.
+    """
+    options = dict(options)
+    inference_methods = options.pop("inference_methods", ())
+    by_method = _by_method(model, options)
+    inference = _inference_methods(inference_methods, list(by_method))
+    methods = {
+        name: _one_method(**by_method[name], trains=name not in inference)
+        for name in sorted(by_method, key=lambda name: name in inference)
+    }
     for method in methods.values():
         method.call.methods = [other.call for other in methods.values()]
+    assign_fqns({name: method.call for name, method in methods.items()})
     return methods
+
+
+def _inference_methods(given: Any, methods: list[str]) -> tuple[str, ...]:
+    names = _names("inference_methods", list(given) if isinstance(given, Set) else given) or ()
+    if unknown := [name for name in names if name not in methods]:
+        raise ExportError(
+            f"inference_methods names {unknown[0]!r}, but the methods are {methods}. Pass the "
+            "model as a dict with a module for each method."
+        )
+    if set(names) == set(methods):
+        raise ExportError(
+            "there is nothing to train: inference_methods names every method. Add one that "
+            "returns a loss."
+        )
+    return names
 
 
 def _by_method(model: Any, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -70,15 +102,44 @@ def _one_method(
     capture: Any = None,
     inference_outputs: Any = None,
     dynamic_shapes: Any = None,
+    *,
+    trains: bool,
 ) -> MethodArguments:
     captured = _names("capture", capture) or ()
+    if not trains:
+        example_inputs = _with_shaped_caches(model, example_inputs)
     return MethodArguments(
-        call=Call(model, example_inputs, captured, dynamic_shapes),
+        call=Call(model, example_inputs, captured, dynamic_shapes, trains=trains),
         example_inputs=example_inputs,
         capture=captured,
         output_names=_names("output_names", output_names),
         inference_outputs=_names("inference_outputs", inference_outputs),
     )
+
+
+def _with_shaped_caches(model: nn.Module, example_inputs: Any) -> Any:
+    """The example, in which each new cache has the tensors that a call gives it, at length 0."""
+    name_arguments(model, example_inputs)  # which checks them
+    example = mapped(caches.detached, example_inputs, caches.is_cache)
+    if not any(caches.is_unshaped(x.value) for x in leaves(example, "", is_leaf=caches.is_cache)):
+        return example
+    used = mapped(caches.detached, example, caches.is_cache)
+    _call_once(model, mapped(lambda x: torch.as_tensor(x).clone(), used, is_tensor))
+    after = leaves(used, "", is_leaf=caches.is_cache)
+    return mapped(lambda x: caches.emptied(next(after).value, x), example, caches.is_cache)
+
+
+def _call_once(model: nn.Module, inputs: Any) -> None:
+    """Run `model` in eval mode, and leave it as it was."""
+    with preserved(model, contents=True), torch.random.fork_rng([]), torch.no_grad(), quiet():
+        model.eval()
+        try:
+            model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+        except Exception as error:
+            raise ExportError(
+                f"{type(model).__name__} fails on its example inputs, which must run once to show "
+                f"the shapes of the empty cache: {type(error).__name__}: {error}"
+            ) from error
 
 
 def _names(option: str, given: Any) -> tuple[str, ...] | None:

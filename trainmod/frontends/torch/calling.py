@@ -9,45 +9,16 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export.dynamic_shapes import AdditionalInputs, ShapesCollection
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import caches
+from trainmod.frontends.torch.containers import Leaf, children, is_tensor, leaves, mapped
+from trainmod.frontends.torch.tensors import named_tensors
 
-
-def _children(x: Any) -> dict[Any, Any] | None:
-    """The parts of a container, by key, field or position; None for anything else."""
-    if isinstance(x, Mapping):
-        return dict(x)
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return dict(zip(x._fields, x, strict=True))
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
-    return dict(enumerate(x)) if isinstance(x, tuple | list) else None
-
-
-def _tensors(x: Any, name: str, spec: Any = None) -> Iterator[tuple[str, Any, Any]]:
-    """Depth first, each with its name and with its part of the parallel structure `spec`."""
-    if isinstance(x, Tensor | np.ndarray):
-        yield name, x, spec
-        return
-    specs = _children(spec) or {}
-    for position, (key, child) in enumerate((_children(x) or {}).items()):
-        yield from _tensors(child, f"{name}_{key}", specs.get(key, specs.get(position)))
-
-
-def _refill(x: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(x, Tensor | np.ndarray):
-        return next(tensors)
-    children = _children(x)
-    if children is None:
-        return x
-    parts = {key: _refill(child, tensors) for key, child in children.items()}
-    if dataclasses.is_dataclass(x) or hasattr(x, "_fields"):
-        return type(x)(**parts)
-    return parts if isinstance(x, Mapping) else type(x)(parts.values())
+_USUAL_CACHE_NAME = "past_key_values"
 
 
 @dataclasses.dataclass
@@ -60,26 +31,41 @@ class Findings:
     # Whether it passes weights to code that no mode intercepts.
     escapes: bool = False
     warnings: set[str] = dataclasses.field(default_factory=set)
+    # The dynamic dimensions that its code cannot take at 0.
+    never_empty: set[str] = dataclasses.field(default_factory=set)
+    # The name of the cache that an output is part of, by the output's name.
+    output_caches: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Call:
     """One method: a model, how its arguments are laid out, and what is captured from it."""
 
     def __init__(
-        self, model: nn.Module, example_inputs: Any, capture: Sequence[str], dynamic_shapes: Any
+        self,
+        model: nn.Module,
+        example_inputs: Any,
+        capture: Sequence[str],
+        dynamic_shapes: Any,
+        *,
+        trains: bool = True,
     ) -> None:
         self.model = model
+        self.trains = trains
         # All of the artifact's methods, whose weights and state this one's code may reach.
         self.methods: Sequence[Call] = ()
+        # The FQN of each weight or buffer that has another name in this model.
+        self.fqns: Mapping[str, str] = {}
         self.findings = Findings()
         self._by_keyword = isinstance(example_inputs, Mapping)
-        self.arguments = _name_arguments(model, example_inputs)
+        self.arguments = name_arguments(model, example_inputs)
         specs = self._specs(dynamic_shapes)
-        found = [
+        given = [
             leaf
             for name, argument in self.arguments.items()
-            for leaf in _tensors(argument, name, specs.get(name))
+            for leaf in leaves(argument, name, specs.get(name), self._is_leaf)
         ]
+        self.input_caches = [leaf.name for leaf in given if caches.is_cache(leaf.value)]
+        found = [part for leaf in given for part in _input_tensors(leaf, given)]
         self.examples = {name: torch.as_tensor(x).detach().cpu() for name, x, _ in found}
         self.dynamic_shapes = {name: spec for name, _, spec in found}
         if len(self.examples) != len(found):
@@ -89,10 +75,24 @@ class Call:
             )
         self.captured = {name: _submodule(model, name) for name in capture}
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """The model's weights and buffers, by FQN."""
+        return {self.fqns.get(name, name): x for name, x in named_tensors(self.model).items()}
+
+    def input_shapes(self) -> dict[str, tuple[Sequence[int], Any]]:
+        """Each input's shape in the example, and its entry of `dynamic_shapes`."""
+        return {name: (x.shape, self.dynamic_shapes[name]) for name, x in self.examples.items()}
+
+    def may_be_empty(self, dimension: str) -> bool:
+        return not self.trains and dimension not in self.findings.never_empty
+
+    def _is_leaf(self, x: Any) -> bool:
+        return is_tensor(x) or (not self.trains and caches.is_cache(x))
+
     def _specs(self, dynamic_shapes: Any) -> dict[str, Any]:
         names = list(self.arguments)
         if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
-            args, kwargs = self._split(self.arguments)
+            args, kwargs = self._split(mapped(caches.tensors, self.arguments, caches.is_cache))
             dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, args, kwargs)
         if dynamic_shapes is None:
             return {}
@@ -102,11 +102,16 @@ class Call:
             specs = dict(dynamic_shapes)
             # torch.export nests what *args and **kwargs take under those parameters' names.
             for name in specs.keys() - names:
-                nested = _children(specs[name]) or {}
+                nested = children(specs[name]) or {}
                 inner = {k if k in names else f"{name}_{k}": v for k, v in nested.items()}
                 if inner and inner.keys() <= set(names):
                     del specs[name]
                     specs |= inner
+            # A cache's tensors may be given under the names that they get as inputs.
+            for name in (name for name in names if caches.is_cache(self.arguments[name])):
+                for part in caches.tensors(self.arguments[name]):
+                    if f"{name}_{part}" in specs:
+                        specs[name] = {**specs.get(name, {}), part: specs.pop(f"{name}_{part}")}
             if specs.keys() <= set(names):
                 return specs
         raise ExportError(
@@ -119,13 +124,20 @@ class Call:
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[list[tuple[str, Tensor]], dict[str, Tensor]]:
         """The model's outputs under their default names, and the captured ones."""
-        args, kwargs = self._split(_refill(self.arguments, iter(inputs)))
+        given = iter(inputs)
+
+        def refill(x: Any) -> Any:
+            if is_tensor(x):
+                return next(given)
+            return caches.holding(x, {part: next(given) for part in caches.tensors(x)})
+
+        args, kwargs = self._split(mapped(refill, self.arguments, self._is_leaf))
         captured: dict[str, Tensor] = {}
         with contextlib.ExitStack() as hooks:
             for name, submodule in self.captured.items():
 
                 def keep(_module: Any, _args: Any, output: Any, name: str = name) -> None:
-                    for _, tensor, _ in _tensors(output, name):
+                    for _, tensor, _ in leaves(output, name):
                         captured[name] = tensor.detach().clone()  # later code may write to it
                         break
 
@@ -136,19 +148,61 @@ class Call:
                 f"capture names {name!r}, but the model never calls that submodule, or it returns "
                 "no tensor. Name one that is called, such as an entry of a ModuleList."
             )
-        return _name_outputs(result), {name: captured[name] for name in self.captured}
+        return self._name_outputs(result), {name: captured[name] for name in self.captured}
+
+    def _name_outputs(self, result: Any) -> list[tuple[str, Tensor]]:
+        parts = children(result)
+        if parts and all(isinstance(key, str) for key in parts):
+            keys = sorted(parts, key=lambda key: key != "loss")
+            found = [x for key in keys for x in leaves(parts[key], key, is_leaf=self._is_leaf)]
+        else:
+            found = [
+                leaf._replace(name="loss" if self.trains and i == 0 else f"output_{i}")
+                for i, leaf in enumerate(leaves(result, "", is_leaf=self._is_leaf))
+            ]
+        cache_names = iter(self._cache_names([x.name for x in found if caches.is_cache(x.value)]))
+        outputs = []
+        for name, x, _ in found:
+            if is_tensor(x):
+                outputs.append((name, x))
+                continue
+            cache = next(cache_names)
+            for part, tensor in caches.tensors(x).items():
+                outputs.append((f"{cache}_{part}", tensor))
+                self.findings.output_caches[f"{cache}_{part}"] = cache
+        return outputs
+
+    def _cache_names(self, defaults: list[str]) -> list[str]:
+        """Name the returned caches for the inputs that they can be fed back to."""
+        taken = dict.fromkeys(name for method in self.methods for name in method.input_caches)
+        for names in (self.input_caches, list(taken), [_USUAL_CACHE_NAME]):
+            if len(names) == len(defaults):
+                return names
+        return defaults
 
 
-def _name_outputs(result: Any) -> list[tuple[str, Tensor]]:
-    children = _children(result)
-    if children and all(isinstance(key, str) for key in children):
-        keys = sorted(children, key=lambda key: key != "loss")
-        return [(name, x) for key in keys for name, x, _ in _tensors(children[key], key)]
-    tensors = [x for _, x, _ in _tensors(result, "")]
-    return [(f"output_{i}" if i else "loss", x) for i, x in enumerate(tensors)]
+def _input_tensors(leaf: Leaf, every: Sequence[Leaf]) -> Iterator[Leaf]:
+    """`leaf` if it is a tensor, and otherwise those of the cache that it is."""
+    if is_tensor(leaf.value):
+        yield leaf
+        return
+    parts = caches.tensors(leaf.value)
+    batch = _batch_dimension(every, {len(x) for x in parts.values()})
+    specs = caches.shapes(leaf.value, leaf.name, leaf.spec, batch)
+    for part, tensor in parts.items():
+        yield Leaf(f"{leaf.name}_{part}", tensor, specs[part])
 
 
-def _name_arguments(model: nn.Module, example_inputs: Any) -> dict[str, Any]:
+def _batch_dimension(inputs: Sequence[Leaf], sizes: set[int]) -> Any:
+    """The first dimension's entry in `dynamic_shapes` of the first input with one of `sizes`."""
+    for _, x, spec in inputs:
+        if is_tensor(x) and x.ndim > 1 and len(x) in sizes:
+            return (children(spec) or {}).get(0)
+    return None
+
+
+def name_arguments(model: nn.Module, example_inputs: Any) -> dict[str, Any]:
+    """The example's arguments, by the names of `forward`'s parameters."""
     signature = inspect.signature(model.forward)
     if not isinstance(example_inputs, Mapping | tuple | list):
         raise ExportError(

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch import verification
+from trainmod.frontends.torch import caches, verification
 from trainmod.frontends.torch.arguments import MethodArguments, check_arguments
+from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.drawn import TracedDraws
 from trainmod.frontends.torch.sizes.sizing import sized_trace
 from trainmod.frontends.torch.sizes.symbols import Symbols
@@ -22,6 +23,9 @@ from trainmod.ir.traced import SizeFacts, TracedMethod, TracedProgram
 from trainmod.ir.value import FLOAT, Value
 from trainmod.module.manifest import RANDOM_STATE, Manifest
 from trainmod.module.training_module import TrainingModule
+
+# A runtime that plans its memory takes the example's size where a Dim has no max.
+_ROOM_TO_GROW = 1024
 
 
 class TorchFrontEnd:
@@ -39,9 +43,14 @@ class TorchFrontEnd:
         traces = {name: sized_trace(call, weights) for name, call in calls.items()}
         updated = {fqn for training, _, _ in traces.values() for fqn in training.updates}
 
+        # An inference method reads dropout's counter, which only a step can advance.
+        inferred = [traces[name][1] for name, call in calls.items() if not call.trains]
+        inference_draws = any(map(_is_random, inferred))
+
         methods = {}
         for name, (training, evaluation, symbols) in traces.items():
-            if any(x.op is prims.UNIFORM for x in walk(training.results + evaluation.results)):
+            is_random = inference_draws or _is_random(training) or _is_random(evaluation)
+            if calls[name].trains and is_random:
                 training.updates[RANDOM_STATE] = random.advanced_state()
             graphs = JointMethod(
                 inputs=tuple(training.inputs.values()),
@@ -56,8 +65,8 @@ class TorchFrontEnd:
                 parameters=tuple(training.gradients),
                 buffers=tuple(training.updates),
                 eval_outputs=eval_outputs,
-                inference_outputs=_inference_outputs(arguments, eval_outputs, loss=outputs[0]),
-                sizes=_size_facts(symbols),
+                inference_outputs=_inference_outputs(arguments, eval_outputs, losses=outputs[:1]),
+                sizes=_size_facts(symbols, calls[name]),
             )
             self.draws[name] = _draws(training), _draws(evaluation)
 
@@ -69,7 +78,12 @@ class TorchFrontEnd:
         """Raise `ExportError` unless `module`, made from what `trace` gave, matches PyTorch."""
         subjects = {
             name: verification.Subject(
-                method.call.model, method.example_inputs, method.capture, self.draws[name]
+                method.call.model,
+                method.example_inputs,
+                method.capture,
+                self.draws[name],
+                trains=method.call.trains,
+                fqns=method.call.fqns,
             )
             for name, method in self._methods.items()
         }
@@ -81,10 +95,19 @@ class TorchFrontEnd:
         return sorted({text for method in methods for text in method.call.findings.warnings})
 
 
-def _size_facts(symbols: Symbols) -> SizeFacts:
+def _is_random(traced: Trace) -> bool:
+    return any(x.op is prims.UNIFORM for x in walk(traced.results))
+
+
+def _size_facts(symbols: Symbols, call: Call) -> SizeFacts:
+    lengths = {caches.length_name(cache) for cache in call.input_caches}
+    examples = {
+        name: size + _ROOM_TO_GROW if size == 0 or name in lengths else size
+        for name, size in symbols.example_sizes.items()
+    }
     return SizeFacts(
         bounds=symbols.bounds(),
-        examples=dict(symbols.example_sizes),
+        examples=examples,
         conditions=symbols.conditions(),
     )
 
@@ -115,14 +138,8 @@ def _output_names(
     arguments: MethodArguments, training: Trace, evaluation: Trace
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the step's outputs, and of the eval outputs."""
-    defaults = [name for name, _ in training.outputs]
-    chosen = defaults if arguments.output_names is None else arguments.output_names
-    if len(chosen) != len(defaults):
-        raise ExportError(
-            f"output_names has {len(chosen)} names, {list(chosen)}, but the model returns "
-            f"{len(defaults)} tensors. Give one name for each; captured outputs name themselves."
-        )
-    renamed = dict(zip(defaults, chosen, strict=True))
+    named = training if arguments.call.trains else evaluation
+    renamed = _renamed(arguments, [name for name, _ in named.outputs])
 
     def names_of(traced: Trace) -> tuple[str, ...]:
         returned = [renamed.get(name, name) for name, _ in traced.outputs]
@@ -131,17 +148,37 @@ def _output_names(
     outputs, eval_outputs = names_of(training), names_of(evaluation)
     if _has_repeats(outputs) or _has_repeats(eval_outputs):
         raise ExportError(
-            f"two outputs have the same name, among {list(outputs)}. Pass distinct output_names."
+            f"two outputs have the same name, among {list(outputs or eval_outputs)}. Pass distinct "
+            "output_names."
         )
+    if not (outputs or eval_outputs):
+        raise ExportError(f"{type(arguments.call.model).__name__} returns no tensor. Return one.")
     return outputs, eval_outputs
 
 
+def _renamed(arguments: MethodArguments, defaults: list[str]) -> dict[str, str]:
+    """The user's name for each output. One name may stand for all the tensors of a cache."""
+    chosen = defaults if arguments.output_names is None else arguments.output_names
+    if len(chosen) == len(defaults):
+        return dict(zip(defaults, chosen, strict=True))
+    stems = {name: arguments.call.findings.output_caches.get(name, name) for name in defaults}
+    distinct = list(dict.fromkeys(stems.values()))
+    if len(chosen) != len(distinct):
+        raise ExportError(
+            f"output_names has {len(chosen)} names, {list(chosen)}, but the model returns "
+            f"{len(defaults)} tensors. Give one name for each; captured outputs name themselves."
+        )
+    return {
+        name: chosen[distinct.index(stem)] + name.removeprefix(stem) for name, stem in stems.items()
+    }
+
+
 def _inference_outputs(
-    arguments: MethodArguments, eval_outputs: tuple[str, ...], *, loss: str
+    arguments: MethodArguments, eval_outputs: tuple[str, ...], *, losses: tuple[str, ...]
 ) -> tuple[str, ...]:
     chosen = arguments.inference_outputs
     if chosen is None:
-        return tuple(name for name in eval_outputs if name != loss)
+        return tuple(name for name in eval_outputs if name not in losses)
     if _has_repeats(chosen) or not set(chosen) <= set(eval_outputs):
         raise ExportError(
             f"inference_outputs is {list(chosen)}, but must be distinct names from "

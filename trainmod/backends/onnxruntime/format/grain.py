@@ -22,7 +22,8 @@ def measure(program: OnnxProgram, name: str) -> int | None:
 
     model = edit.new_model(name)
     graph = model.graph
-    graph.node.extend(program.methods[name].training.node)
+    graphs, trains = program.methods[name], program.manifest.methods[name].trains
+    graph.node.extend((graphs.training if trains else graphs.evaluation).node)
     edit.declare_domains(model)
     ports = [*program.manifest.methods[name].inputs, *program.manifest.state]
     if not all(isinstance(size, int) for port in ports for size in port.shape):

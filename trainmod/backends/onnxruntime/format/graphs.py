@@ -24,7 +24,8 @@ class OnnxMethod:
     Each takes the method's user inputs, its parameters, its buffers, then any other state that it
     reads. `training` gives the user outputs, a gradient for each parameter and a new value for each
     buffer; `evaluation` gives the eval outputs. Every output is a distinct tensor written by a
-    node, and the names that nodes write are private and unique in the program.
+    node, and the names that nodes write are private and unique in the program. An inference
+    method's `training` has no nodes and no outputs.
     """
 
     training: onnx.GraphProto

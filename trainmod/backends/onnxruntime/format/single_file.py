@@ -117,7 +117,8 @@ def _runnables(
         flat = list(itertools.islice(outputs, step_length(method)))
         step = split_step(flat, method.parameters, method.buffers)
         named = {port.name: x for port, x in zip(method.outputs, step.outputs, strict=True)}
-        training[name] = Runnable(model, given, named, step.gradients, step.updates)
+        if method.trains:
+            training[name] = Runnable(model, given, named, step.gradients, step.updates)
         results = {port.name: next(outputs) for port in method.eval_outputs}
         evaluation[name] = Runnable(model, given, results)
     return training, evaluation

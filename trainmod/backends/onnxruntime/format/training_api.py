@@ -62,11 +62,18 @@ def _is_weight(name: str, array: Array) -> bool:
     return array.size > 16 or array.ndim > 1 or ("." in name and array.dtype != np.int64)
 
 
-def wrap(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> list[ModelProto]:
-    """Method `name`'s training and eval models. The `frozen` constants are in the checkpoint."""
+def eval_model(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> ModelProto:
+    """Method `name`'s eval model. The `frozen` constants are in the checkpoint."""
+    method, graphs = program.manifest.methods[name], program.methods[name]
+    model = _model(program, method, graphs.evaluation, method.eval_outputs, frozen, "eval")
+    edit.declare_domains(model)
+    return model
+
+
+def training_model(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> ModelProto:
+    """Method `name`'s training model. The `frozen` constants are in the checkpoint."""
     method, graphs = program.manifest.methods[name], program.methods[name]
     training = _model(program, method, graphs.training, method.outputs, frozen, "training")
-    evaluation = _model(program, method, graphs.evaluation, method.eval_outputs, frozen, "eval")
 
     graph = training.graph
     state = {port.name: port for port in stored_ports(program.manifest)}
@@ -95,9 +102,8 @@ def wrap(program: OnnxProgram, name: str, frozen: Mapping[str, Array]) -> list[M
         graph.node.append(edit.node("Where", [_TRUE, cast, f"trainmod/copy/{fqn}"], ordered))
         accumulate(fqn, [fqn, ordered, _TRUE])
 
-    for model in (training, evaluation):
-        edit.declare_domains(model)
-    return [training, evaluation]
+    edit.declare_domains(training)
+    return training
 
 
 def _model(
@@ -150,7 +156,7 @@ def _reader(port: Port) -> list[NodeProto]:
 
 
 def unwrap(model: ModelProto, method: MethodManifest, file: str, *, training: bool) -> Runnable:
-    """The graph that `wrap` wrapped. This edits `model`."""
+    """The graph inside a training or eval model. This edits `model`."""
     graph = model.graph
     gradients, buffers = {}, {}
     for index, node in reversed(list(enumerate(graph.node))):

@@ -69,9 +69,11 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
     frozen = training_api.checkpointed(program.constants)
     text = encode(program.manifest)
     models = {OPTIMIZER: optimizer_model.build(OptimizerRecord("adamw"))}
-    for number, method in enumerate(program.manifest.methods):
-        wrapped = training_api.wrap(program, method, frozen)
-        for name, model in zip((TRAINING, EVAL), wrapped, strict=True):
+    for number, (method, described) in enumerate(program.manifest.methods.items()):
+        wrapped = {EVAL: training_api.eval_model(program, method, frozen)}
+        if described.trains:
+            wrapped[TRAINING] = training_api.training_model(program, method, frozen)
+        for name, model in wrapped.items():
             models[_file(name, number)] = model
             model.metadata_props.add(key=wire.FOLDER_KEY, value=_tie(text, _file(name, number)))
     models[TRAINING].metadata_props.add(key=wire.MANIFEST_KEY, value=text)
@@ -109,7 +111,7 @@ def _check_remaining(
     """Refuse a folder where another model's graphs would remain, and be read as this one's."""
     read_too = [EVAL, OPTIMIZER]
     if _FIRST_METHOD_ONLY in properties:
-        read_too.append(_file(TRAINING, 1))
+        read_too += [_file(TRAINING, 1), _file(EVAL, 1)]
     remaining = [n for n in read_too if n not in models and os.path.lexists(destination / n)]
     if not remaining or not (destination / TRAINING).is_file():
         return
@@ -184,10 +186,11 @@ def read(source: Path | Mapping[str, Path | bytes], *, read_foreign: ForeignRead
         manifest = decode(text, training.file)
         if not isinstance(source, Path) and len(manifest.methods) > 1:
             checkpoint.properties[_FIRST_METHOD_ONLY] = 1  # which a save then passes on
-        for number in range(1, len(manifest.methods)):
-            if has(_file(TRAINING, number)) or _FIRST_METHOD_ONLY not in checkpoint.properties:
-                graphs[_file(TRAINING, number)] = open_model(_file(TRAINING, number))
-                if has(_file(EVAL, number)):
+        for number, method in list(enumerate(manifest.methods.values()))[1:]:
+            main = _file(TRAINING if method.trains else EVAL, number)
+            if has(main) or _FIRST_METHOD_ONLY not in checkpoint.properties:
+                graphs[main] = open_model(main)
+                if method.trains and has(_file(EVAL, number)):
                     graphs[_file(EVAL, number)] = open_model(_file(EVAL, number))
         program = _own_program(manifest, text, graphs, checkpoint, blobs)
     else:

@@ -24,15 +24,19 @@ def trace(
     symbols: Symbols | None = None,
     around: Around | None = None,
 ) -> Traced:
-    """The training step and the eval-mode call. `leaves` stands for the weights and buffers."""
+    """The training step, which is empty for an inference method, and the eval-mode call.
+
+    `leaves` stands for the weights and buffers.
+    """
     symbols = symbols or Symbols()
-    shapes = symbols.declare(
-        {name: (x.shape, call.dynamic_shapes[name]) for name, x in call.examples.items()}
-    )
+    shapes = symbols.declare(call.input_shapes())
     while True:
         eliminated = symbols.eliminated
-        training = _trace(call, leaves, symbols, shapes, around, evaluate=False)
+        if call.trains:
+            training = _trace(call, leaves, symbols, shapes, around, evaluate=False)
         evaluation = _trace(call, leaves, symbols, shapes, around, evaluate=True)
+        if not call.trains:
+            training = Trace(evaluation.inputs, [], {})
         # If two symbols turned out equal on the way, early values still have both in their shapes.
         if symbols.eliminated == eliminated:
             _check_discarded(training, evaluation)
@@ -73,6 +77,6 @@ def _check_discarded(training: Trace, evaluation: Trace) -> None:
         if evaluation.discarded[name] in needed:
             raise ExportError(
                 f"the forward pass writes to {name!r} only in eval mode, and later results depend "
-                "on it, but `evaluate` and `predict` change nothing. Write to it in training mode, "
-                "or to a copy."
+                "on it, but `evaluate` and `predict` change nothing. Write to it in training mode "
+                "or to a copy, or take it as an input and return its new value."
             )

@@ -31,19 +31,21 @@ def verify(module: TrainingModule, manifest: Manifest, subjects: Mapping[str, Su
         for name, subject in subjects.items():
             example, *others = batches(subject.examples(), manifest.methods[name])
             sequences = Sequences(module, manifest, name, subject, example)
-            if failure := _first_failure(sequences, example, others):
+            if failure := _first_failure(sequences, example, others, subject.trains):
                 raise ExportError(_message(name, module.backend, example, *failure))
             sequences.reset()
 
 
 def _first_failure(
-    sequences: Sequences, example: Batch, others: list[Batch]
+    sequences: Sequences, example: Batch, others: list[Batch], trains: bool
 ) -> tuple[Batch, list[Miss]] | None:
     if misses := sequences.check_start():
         return example, misses
-    cases = [Case(batch, evaluate) for evaluate in (False, True) for batch in (*others, example)]
-    failing = _failing(sequences, example, cases, after_steps=True)
-    failing = failing or _failing(sequences, example, [Case(example, True)], after_steps=False)
+    modes = (False, True) if trains else (True,)
+    cases = [Case(batch, evaluate) for evaluate in modes for batch in (*others, example)]
+    failing = _failing(sequences, example, cases, after_steps=trains)
+    if trains and not failing:
+        failing = _failing(sequences, example, [Case(example, True)], after_steps=False)
     for case in sorted(failing, key=lambda case: case.batch is not example):
         return case.batch, failing[case]
     return None
@@ -93,8 +95,8 @@ def _message(method: str, backend: str, example: Batch, batch: Batch, misses: li
         )
     changed = {name: size for name, size in batch.sizes.items() if size != example.sizes[name]}
     sizes = " and ".join(f"{name!r} is {size}" for name, size in changed.items())
-    ones = [f"Dim({name!r}, min=2)" for name, size in changed.items() if size == 1]
-    remedy = f"declare {' or '.join(ones)}" if ones else "leave that dimension fixed"
+    small = [f"Dim({name!r}, min={size + 1})" for name, size in changed.items() if size <= 1]
+    remedy = f"declare {' or '.join(small)}" if small else "leave that dimension fixed"
     return (
         f"{start} when the dynamic dimension {sizes}, so nothing was written: {found}. If the "
         f"model's code takes another path at that size, remove the branch, or {remedy}."

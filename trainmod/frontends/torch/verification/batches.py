@@ -23,15 +23,17 @@ class Batch:
 
 
 def batches(examples: Sequence[Tensor], method: MethodManifest) -> list[Batch]:
-    """The example; then other sizes, each dynamic dimension at 1, and all of them at 1."""
+    """The example; then other sizes, each dynamic dimension at 1, all of them at 1, each at 0."""
     pairs = list(zip(method.inputs, examples, strict=True))
     extents = {e: n for port, x in pairs for e, n in zip(port.shape, x.shape, strict=True)}
     given = {name: extents[name] for name in method.symbols}
     ones = [name for name in given if _allows(method, given | {name: 1})]
     other = _other_sizes(method, given)
-    wanted = [other, *(given | {name: 1} for name in ones), given | dict.fromkeys(ones, 1)]
+    all_ones = given | dict.fromkeys(ones, 1)
+    wanted = [other, *(given | {name: 1} for name in ones), all_ones]
     # Where the example is 1 already, the others have not yet been seen to vary beside a 1.
     wanted += [other | {name: 1} for name in given if given[name] == 1]
+    wanted += [sizes | {name: 0} for sizes in (other, all_ones) for name in given]
     found = [Batch(list(examples), given)]
     for sizes in wanted:
         if _allows(method, sizes) and all(sizes != batch.sizes for batch in found):
@@ -74,6 +76,9 @@ def _other_sizes(method: MethodManifest, given: dict[str, int]) -> dict[str, int
 def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` cut down, or repeated. Repeated floats shrink at random, so that rows differ."""
     generator = torch.Generator().manual_seed(0)
+    if not x.numel():  # an empty cache has nothing to repeat
+        made = torch.zeros(shape, dtype=x.dtype)
+        return made.normal_(generator=generator) if x.is_floating_point() else made
     for axis, size in enumerate(shape):
         length = x.shape[axis]
         if size <= length:

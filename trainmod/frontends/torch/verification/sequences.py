@@ -70,11 +70,14 @@ class Sequences:
     ) -> None:
         self._module, self._name, self._subject, self._example = module, name, subject, example
         self._method = manifest.methods[name]
-        self._live = module._state()
-        self._buffers = {n: None for method in manifest.methods.values() for n in method.buffers}
+        self._live = subject.own_state(module._state())
+        updated = {fqn for method in manifest.methods.values() for fqn in method.buffers}
+        self._buffers = {n: None for n in self._live if subject.fqns.get(n, n) in updated}
         self._originals = {n: x.detach() for n, x in tensors_of(subject.model).items()}
         self._first = {n: self._live[n].copy() for n in self._buffers}
-        self._weights = {n: self._original(n) for n in self._method.parameters}
+        # An inference method must follow every weight that the others train.
+        weights = self._method.parameters or [n for n in self._live if n not in self._buffers]
+        self._weights = {n: self._original(n) for n in weights}
         self._weights_seed: int | None = None
         self._seeds = itertools.count(1000)
         self._distributions = Distributions()
@@ -241,7 +244,9 @@ class Sequences:
         for name, array in call.buffers.items():
             self._live[name][...] = array
         batch, state = call.case.batch, self._live
-        draws = self._subject.draws[call.case.evaluate](self._feeds(batch), state, batch.sizes)
+        draws = self._subject.draws[call.case.evaluate](
+            self._feeds(batch), self._module._state(), batch.sizes
+        )
         if jitter:
             generator = np.random.default_rng(0)
             state = state | {name: _jittered(state[name], generator) for name in self._weights}
@@ -260,6 +265,9 @@ class Sequences:
 
     def _artifacts_answer(self, case: Case) -> Answer:
         inputs = list(self._feeds(case.batch).values())
+        if not self._method.trains:
+            names = [port.name for port in self._method.eval_outputs]
+            return Answer(list(self._module.predict(self._name, inputs, outputs=names)))
         if case.evaluate:
             return Answer(list(self._module.evaluate(self._name, inputs)))
         outputs = list(self._module.execute_forward_backward(self._name, inputs))

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainmod.arrays import Array
 from trainmod.errors import ExportError
+from trainmod.frontends.torch.caches import is_cache
 from trainmod.frontends.torch.verification.replay import DrawSource
 
 
@@ -23,6 +25,19 @@ class Subject:
     capture: Sequence[str]
     # What the artifact draws in a step, and in eval mode.
     draws: tuple[DrawSource, DrawSource]
+    # An inference method's caches count as their tensors.
+    trains: bool = True
+    # The artifact's name for each weight or buffer that has another in `model`.
+    fqns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def own_state(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        """The artifact's `state`, by the names that the model has for it."""
+        if self.trains:
+            return dict(state)
+        own = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        fqns = {name: self.fqns.get(name, name) for name in own}
+        return {name: state[fqn] for name, fqn in fqns.items() if fqn in state}
+
     # For each weight that the artifact has rounded, what makes a new tensor of its values.
     stored: Mapping[str, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
     # Whether the artifact rounds activations too, so that only directions can be compared.
@@ -30,12 +45,15 @@ class Subject:
 
     def examples(self) -> list[Tensor]:
         """The example's tensors, in the order of the artifact's inputs."""
-        return [torch.as_tensor(x).detach().cpu() for x in leaves(self.example_inputs)]
+        return [torch.as_tensor(x).detach().cpu() for x in self._leaves(self.example_inputs)]
+
+    def _leaves(self, x: Any) -> list[Any]:
+        return leaves(x, in_caches=not self.trains)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call the model, and return its tensors: the loss first and the captured ones last."""
         given = iter(inputs)
-        arguments = _mapped(lambda _: next(given), self.example_inputs)
+        arguments = _mapped(lambda _: next(given), self.example_inputs, not self.trains)
         captured: dict[str, Tensor] = {}
         with contextlib.ExitStack() as hooks:
             for name in self.capture:
@@ -52,7 +70,7 @@ class Subject:
         fields = _fields(result)
         if fields and "loss" in fields and all(isinstance(name, str) for name in fields):
             result = [fields.pop("loss"), *fields.values()]
-        return [*leaves(result), *(captured[name] for name in dict.fromkeys(self.capture))]
+        return [*self._leaves(result), *(captured[name] for name in dict.fromkeys(self.capture))]
 
 
 def _fields(x: Any) -> dict[Any, Any] | None:
@@ -66,25 +84,38 @@ def _fields(x: Any) -> dict[Any, Any] | None:
     return None
 
 
-def leaves(x: Any) -> list[Any]:
+def leaves(x: Any, in_caches: bool = False) -> list[Any]:
     """The tensors and arrays in `x`, depth first."""
     if isinstance(x, Tensor | np.ndarray):
         return [x]
+    if in_caches and is_cache(x):
+        return [part for layer in _filled_layers(x) for part in (layer.keys, layer.values)]
     fields = _fields(x)
     if fields is not None:
         x = list(fields.values())
-    return [leaf for part in x for leaf in leaves(part)] if isinstance(x, tuple | list) else []
+    parts = x if isinstance(x, tuple | list) else ()
+    return [leaf for part in parts for leaf in leaves(part, in_caches)]
 
 
-def _mapped(function: Callable[[Any], Tensor], x: Any) -> Any:
+def _filled_layers(cache: Any) -> list[Any]:
+    if hasattr(cache, "cross_attention_cache"):
+        own, crossed = cache.self_attention_cache, cache.cross_attention_cache
+        return _filled_layers(own) + _filled_layers(crossed)
+    return [layer for layer in cache.layers if layer.is_initialized]
+
+
+def _mapped(function: Callable[[Any], Tensor], x: Any, in_caches: bool) -> Any:
     """`x` in new containers, with `function` of each tensor in that tensor's place."""
     if isinstance(x, Tensor | np.ndarray):
         return function(x)
+    if in_caches and is_cache(x):
+        # The memo gives the copy the new tensors.
+        return copy.deepcopy(x, {id(part): function(part) for part in leaves(x, in_caches)})
     fields = _fields(x)
     if fields is None:
         is_sequence = isinstance(x, tuple | list)
-        return type(x)([_mapped(function, part) for part in x]) if is_sequence else x
-    parts = {name: _mapped(function, part) for name, part in fields.items()}
+        return type(x)([_mapped(function, part, in_caches) for part in x]) if is_sequence else x
+    parts = {name: _mapped(function, part, in_caches) for name, part in fields.items()}
     if isinstance(x, tuple):
         return type(x)(**parts)
     if not dataclasses.is_dataclass(x):
