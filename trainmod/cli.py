@@ -57,8 +57,8 @@ def _backends_text(report: Mapping[str, Any]) -> Iterable[str]:
 
 def _artifact(module: TrainingModule) -> dict[str, Any]:
     methods, trained = {}, {}
-    for name in module.method_names:
-        signature, weights = module.signature(name), module.named_parameters(name)
+    for name, method in module._methods.items():
+        signature, weights = method.signature, method.parameters
         trained.update(weights)
         methods[name] = {
             "inputs": _tensors(signature.inputs),
@@ -66,7 +66,7 @@ def _artifact(module: TrainingModule) -> dict[str, Any]:
             "eval_inputs": _tensors(signature.eval_inputs),
             "eval_outputs": _tensors(signature.eval_outputs),
             "parameters": _tensors(_specs(weights)),
-            "buffers": _tensors(_specs(module.named_buffers(name))),
+            "buffers": _tensors(_specs(method.buffers)),
         }
     frozen = module._frozen()
     return {
@@ -98,7 +98,8 @@ def _artifact_text(report: Mapping[str, Any]) -> Iterable[str]:
             f"{sizes['bytes']:,} bytes"
         )
     for name, method in report["methods"].items():
-        yield f"\nmethod {name}" + ("" if method["eval_outputs"] else " (no eval graph)")
+        remark = "" if method["eval_outputs"] else " (no eval graph)"
+        yield f"\nmethod {name}" + (remark if method["parameters"] else " (inference only)")
         for kind in ("inputs", "outputs", "parameters", "buffers"):
             if method[kind]:
                 yield f"  {kind}"

@@ -33,6 +33,7 @@ def export(
     capture: Any = (),
     inference_outputs: Any = None,
     dynamic_shapes: Any = None,
+    inference_methods: Any = (),
     verify: bool = True,
 ) -> Path:
     """Write `model`, which returns its scalar loss first, as a trainable artifact.
@@ -48,6 +49,8 @@ def export(
         capture: Submodules whose outputs become extra, last outputs.
         inference_outputs: What `predict` gives by default; otherwise all but the loss.
         dynamic_shapes: Which dimensions may vary, as `torch.export` takes it.
+        inference_methods: The methods that have no loss, and only `predict` with the others'
+            weights.
         verify: Run the written file, and raise `ExportError` unless it matches PyTorch.
     """
     from trainmod.frontends.torch import versions
@@ -69,6 +72,7 @@ def export(
             capture=capture,
             inference_outputs=inference_outputs,
             dynamic_shapes=dynamic_shapes,
+            inference_methods=inference_methods,
         )
         with progress.shown(f"exporting {path.name}"), atomic.staged(path) as temporary:
             manifest = _write(front_end, chosen, temporary)

@@ -355,7 +355,8 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
     def new_size(self, name: str, traced: int, least: int, greatest: int) -> tuple[Any, Any]:
         """A new symbol, and the SymInt that stands for it."""
         dynamic = symbolic_shapes.DimDynamic.DYNAMIC
-        symbol = self.create_symbol(traced, ConstantSource(name), dynamic)
+        positive = True if least else None  # None allows 0
+        symbol = self.create_symbol(traced, ConstantSource(name), dynamic, positive=positive)
         size = self.create_symintnode(symbol, hint=traced)
         self.constrain_symbol_range(symbol, least, greatest)
         return symbol, size

@@ -34,15 +34,16 @@ def write(program: Program, path: Path) -> None:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
-        joint_tables = JointTables.of(described)
-        graph = lower(_on_inputs(method, method.training), sizes, joint_tables.gradient_range)
-        results = split_step(graph.results, described.parameters, described.buffers)
-        places = {}
-        for gradient in results.gradients.values():
-            places[gradient] = ours.GRADIENTS, offset
-            offset += memory.aligned(sizes.nbytes(gradient))
-        step = Emitter(store, sizes, method.inputs, graph, places)
-        pte.plans += [_step_plan(name, step, results), *tables.write(name, joint_tables)]
+        if described.trains:
+            joint_tables = JointTables.of(described)
+            graph = lower(_on_inputs(method, method.training), sizes, joint_tables.gradient_range)
+            results = split_step(graph.results, described.parameters, described.buffers)
+            places = {}
+            for gradient in results.gradients.values():
+                places[gradient] = ours.GRADIENTS, offset
+                offset += memory.aligned(sizes.nbytes(gradient))
+            step = Emitter(store, sizes, method.inputs, graph, places)
+            pte.plans += [_step_plan(name, step, results), *tables.write(name, joint_tables)]
 
         graph = lower(_on_inputs(method, method.evaluation), sizes)
         evaluation = Emitter(store, sizes, method.inputs, graph, {})
