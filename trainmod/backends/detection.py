@@ -10,6 +10,12 @@ from trainmod.backends.options import Source
 from trainmod.backends.table import BACKENDS, Backend
 from trainmod.errors import ArtifactError
 
+# What belongs to a folder of `export_standalone`'s. Anything else in one is the user's.
+STANDALONE_MARK = "trainmod.json"
+STANDALONE_FILES = re.compile(
+    r"(train|evaluate|predict(_[\w.-]+)?)\.(onnx|pte)|weights\.(data|ptd)|state\.bin|trainmod\.json"
+)
+
 _HEAD_SIZE = 32
 _LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."
 
@@ -41,6 +47,7 @@ def detect(source: Source) -> Backend:
 
 def _by_path(path: Path) -> Backend:
     try:
+        _refuse_standalone(path)
         if path.is_dir():
             return _by_folder(path)
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
@@ -50,6 +57,16 @@ def _by_path(path: Path) -> Backend:
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     return _by_head(head, str(path))
+
+
+def _refuse_standalone(path: Path) -> None:
+    is_part = path.is_file() and STANDALONE_FILES.fullmatch(path.name)
+    if ((path.parent if is_part else path) / STANDALONE_MARK).is_file():
+        raise ArtifactError(
+            f"{path} is {'one file of a' if is_part else 'a'} folder from export_standalone, whose "
+            "models run on a plain inference runtime. To go on in Python, load a file from "
+            "trainmod.export, and bring the state over with state_to_checkpoint."
+        )
 
 
 def _by_head(head: bytes, name: str) -> Backend:

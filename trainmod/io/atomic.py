@@ -15,7 +15,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmod.errors import ArtifactError, InputError
 from trainmod.interrupts import is_interrupt
@@ -34,6 +34,19 @@ _FILE_SUFFIX = re.compile(
     r"|weights|data?|np[yz]|json|txt|zip|tar|t?gz)",
     re.IGNORECASE,
 )
+
+
+class FolderKind(NamedTuple):
+    """A kind of folder that a save may replace."""
+
+    name: str
+    # The file that every such folder has.
+    mark: str
+    # The names of the files that go with the old folder, even if the new one has none like them.
+    replaced: re.Pattern[str] | None = None
+
+
+_TRAINING_FOLDER = FolderKind("training artifact", FOLDER_MARK)
 
 
 def as_path(path: object, what: str = "path") -> Path:
@@ -85,11 +98,11 @@ def write(path: str | os.PathLike[str], *pieces: Any) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
+def staged(path: str | os.PathLike[str], kind: FolderKind = _TRAINING_FOLDER) -> Iterator[Path]:
     """Give a path with `path`'s name in a private folder, and move what is made there into place.
 
-    It may become a folder, a file, or a file with companions beside it. If the block raises,
-    nothing is left. An `OSError` becomes an `ArtifactError`.
+    It may become a folder of this `kind`, a file, or a file with companions beside it. If the block
+    raises, nothing is left. An `OSError` becomes an `ArtifactError`.
     """
     given = as_path(path)
     try:
@@ -100,7 +113,7 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
             made = folder / destination.name
             yield made
             if made.is_dir():
-                _place_folder(made, destination)
+                _place_folder(made, destination, kind)
             else:
                 _place_file(made, destination)
     except OSError as error:
@@ -201,7 +214,7 @@ def _refers_to(model: Path, data: Path) -> bool:
         return is_onnx and text.find(os.fsencode(data.name)) >= 0
 
 
-def _place_folder(made: Path, destination: Path) -> None:
+def _place_folder(made: Path, destination: Path, kind: FolderKind) -> None:
     for file in made.iterdir():
         _sync_file(file)
     if destination.is_file():
@@ -209,12 +222,15 @@ def _place_folder(made: Path, destination: Path) -> None:
             f"{destination} is a file, but this artifact is a folder. Give another path."
         )
     existing = list(destination.iterdir()) if destination.exists() else []
-    if existing and not (destination / FOLDER_MARK).is_file():
+    if existing and not (destination / kind.mark).is_file():
         raise ArtifactError(
-            f"{destination} already holds other files, and no training artifact. Give a new or "
-            "empty folder."
+            f"{destination} already holds other files, and no {kind.name}. Give a new or empty "
+            "folder."
         )
-    _carry_over(destination, existing, made)
+    stale = [
+        f for f in existing if kind.replaced and kind.replaced.fullmatch(f.name) and f.is_file()
+    ]
+    _carry_over(destination, [entry for entry in existing if entry not in stale], made)
     inside = None
     if destination.exists():
         permissions.inherit(made, destination)

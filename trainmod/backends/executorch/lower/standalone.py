@@ -1,0 +1,82 @@
+"""A standalone export's models as `.pte` files, which share one `.ptd`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainmod.backends.executorch.format import container, external, weight_names
+from trainmod.backends.executorch.format.container import Pte
+from trainmod.backends.executorch.lower import _check_memory
+from trainmod.backends.executorch.lower.emit import Emitter, Store
+from trainmod.backends.executorch.lower.rewrites import lower
+from trainmod.backends.executorch.lower.sizes import Sizes
+from trainmod.io import checksum
+from trainmod.io.flatbuffer import Table
+from trainmod.ir.graph import Graph
+from trainmod.ir.plain import PlainModel, PlainProgram, WrittenFiles
+from trainmod.ir.value import Value
+
+WEIGHTS = "weights.ptd"
+
+
+def write(program: PlainProgram, folder: Path) -> WrittenFiles:
+    """Write each model, and the frozen weights, into `folder`. This is not atomic."""
+    files = {title: f"{title}.pte" for title in program.models}
+    if not program.shares_weights:
+        for title, model in program.models.items():
+            checksum.write_sealed(folder / files[title], container.pieces(_lower([model])))
+        return WrittenFiles(files, None)
+    pte = _lower(list(program.models.values()))
+    checksum.write_sealed(folder / WEIGHTS, external.move_out(pte, keep=()))
+    for title, plan in zip(program.models, pte.plans, strict=True):
+        checksum.write_sealed(folder / files[title], container.pieces(_alone(plan, pte)))
+    return WrittenFiles(files, WEIGHTS)
+
+
+def _lower(models: Sequence[PlainModel]) -> Pte:
+    """One program with a plan for each model, so that they share their constants."""
+    store = Store({})
+    for model in models:
+        sizes = Sizes(model.bounds)
+        graph = lower(model.graph, sizes)
+        emitter = _PlainEmitter(store, sizes, model, graph)
+        outputs = graph.results[: len(model.outputs)]
+        if model.fallback is not None:
+            emitter.copy_if(graph.results[-1], model.fallback, into=outputs[-1])
+        store.pte.plans.append(emitter.plan("forward", [*map(emitter.tensor, outputs)]))
+    _check_memory(store.pte)
+    weight_names.name_by_contents(store.pte)
+    return store.pte
+
+
+def _alone(plan: Table, pte: Pte) -> Pte:
+    """A program of `plan`, which it takes over, and of the payloads in `pte` that it uses."""
+    alone = Pte(plans=[plan])
+    for delegate in plan["delegates"]:
+        alone.payloads.append(pte.payloads[delegate["processed"]["index"]])
+        delegate["processed"]["index"] = len(alone.payloads) - 1
+    return alone
+
+
+class _PlainEmitter(Emitter):
+    def __init__(self, store: Store, sizes: Sizes, model: PlainModel, graph: Graph) -> None:
+        self._sources = model.sources
+        super().__init__(store, sizes, model.inputs, graph, {})
+
+    def _read_symbols(self, inputs: Sequence[Value]) -> None:
+        """Read each size from its one source, so that the graph can compare the others with it."""
+        by_name = {x["name"]: x for x in inputs}
+        for symbol, (name, axis) in self._sources.items():
+            size = self._known["size", symbol] = self._add("Int", {"value": 0})
+            self._emit(
+                "aten::sym_size.int", [self.tensor(by_name[name]), self._argument(axis), size]
+            )
+
+    def copy_if(self, condition: Value, source: Value, *, into: Value) -> None:
+        """Overwrite `into` with `source` if `condition` holds, at no cost if it does not."""
+        after = len(self._instructions) + 2
+        jump = {"cond_value_index": self.tensor(condition), "destination_instruction": after}
+        self._instructions.append({"instr_args": ("JumpFalseCall", jump)})
+        target = self.tensor(into)
+        self._emit("aten::copy_", [target, self.tensor(source), self._argument(False), target])

@@ -1,0 +1,48 @@
+"""What a graph does with gradients before the update: test that they are finite, and clip them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.value import FLOAT, Value
+
+# Times this, no finite float32 has a square that overflows, nor do 2**31 such squares' sum.
+_SHRINK = 2.0**-80
+_ROW = 1024
+
+
+def nan_or_zero(vectors: Iterable[Value]) -> Value:
+    """One number: NaN if any entry of these vectors is NaN or infinite, and else zero."""
+    return _added(_sum(x * 0.0) for x in vectors)
+
+
+def clipped(vectors: Sequence[Value], max_norm: float) -> tuple[list[Value], Value]:
+    """The vectors as `clip_grad_norm` leaves them, and their `nan_or_zero`."""
+    squares = _sum_of_squares(vectors)
+    scale = ops.where(squares < math.inf, 1.0, _SHRINK)
+    norm = ops.sqrt(_sum_of_squares([x * scale for x in vectors]))
+    factor = ops.minimum(max_norm / (norm + 1e-6 * scale) * scale, 1.0)  # PyTorch's margin
+    return [x * factor for x in vectors], norm * 0.0
+
+
+def _sum_of_squares(vectors: Iterable[Value]) -> Value:
+    return _added(_sum(x * x) for x in vectors)
+
+
+def _sum(vector: Value) -> Value:
+    """Add up by rows first: that is quicker than one running total, and drifts less."""
+    (count,) = vector.shape
+    width = next(n for n in range(min(count, _ROW), 0, -1) if dims.divides(n, count))
+    rows = ops.reduce(prims.SUM, ops.reshape(vector, (count // width, width)), [0])
+    return ops.reshape(ops.reduce(prims.SUM, rows, [1]), (1,))
+
+
+def _added(numbers: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, numbers, ops.constant(np.zeros(1, FLOAT)))
