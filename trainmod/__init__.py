@@ -16,6 +16,7 @@ from trainmod.errors import (
 from trainmod.export import export
 from trainmod.module.signature import Signature, TensorSpec
 from trainmod.module.training_module import TrainingModule
+from trainmod.standalone import checkpoint_to_state, export_standalone, state_to_checkpoint
 from trainmod.trainer import Trainer
 
 __all__ = [
@@ -31,9 +32,12 @@ __all__ = [
     "TrainingModule",
     "TrainmodError",
     "available_backends",
+    "checkpoint_to_state",
     "export",
+    "export_standalone",
     "load",
     "load_checkpoint",
     "optim",
     "save_checkpoint",
+    "state_to_checkpoint",
 ]

@@ -13,6 +13,8 @@ SIGNATURES = {
     "available_backends": "()",
     "export": "(model, example_inputs, path, *, backend=None, output_names=None, capture=(), "
     "inference_outputs=None, dynamic_shapes=None, verify=True)",
+    "state_to_checkpoint": "(folder, state, path)",
+    "checkpoint_to_state": "(folder, path)",
     "load": "(source, *, backend=None, data=None, threads=None, seed=None, providers=None)",
     "save_checkpoint": "(path, module, optimizer=None)",
     "load_checkpoint": "(path, module, optimizer=None, *, strict=True)",
@@ -45,6 +47,7 @@ def test_the_names_of_trainmod():
     assert set(trainmod.__all__) == {
         *("export", "load", "available_backends", "save_checkpoint", "load_checkpoint", "optim"),
         *("TrainingModule", "Signature", "TensorSpec", "OrtArtifacts", "Trainer"),
+        *("export_standalone", "state_to_checkpoint", "checkpoint_to_state"),
         *("TrainmodError", *ERRORS),
     }
 

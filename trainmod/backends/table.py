@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainmod.arrays import Array
 from trainmod.backends.options import LoadOptions, OrtArtifacts, Source
 from trainmod.errors import InputError, quoted
 from trainmod.module.training_module import TrainingModule
 
 if TYPE_CHECKING:
+    from trainmod.ir.plain import PlainProgram, WrittenFiles
     from trainmod.ir.program import Program
 
 
@@ -46,6 +49,8 @@ class Backend:
     limiter: str | None = None
     loader: str
     writer: str
+    standalone_writer: str
+    standalone_runner: str
 
     @property
     def writes_folder(self) -> bool:
@@ -70,6 +75,18 @@ class Backend:
         """Lower `program` and write it to `path`, which `atomic.staged` should have given."""
         _imported(self.writer)(program, path)
 
+    def write_standalone(self, program: PlainProgram, folder: Path) -> WrittenFiles:
+        """Lower the models of a standalone export, and write them into `folder`."""
+        files: WrittenFiles = _imported(self.standalone_writer)(program, folder)
+        return files
+
+    def open_standalone(
+        self, path: Path, weights: Path | None, options: Mapping[str, Any]
+    ) -> Callable[[Sequence[Array]], list[Array]]:
+        """One of those models, as a function that runs it on the plain inference runtime."""
+        run: Callable[..., list[Array]] = _imported(self.standalone_runner)(path, weights, options)
+        return run
+
 
 BACKENDS = (
     Backend(
@@ -83,6 +100,8 @@ BACKENDS = (
         checker="executorch.versions:problem",
         loader="executorch.loader:load",
         writer="executorch.lower:write",
+        standalone_writer="executorch.lower.standalone:write",
+        standalone_runner="executorch.standalone:Runner",
     ),
     Backend(
         name="onnxruntime-training",
@@ -96,6 +115,8 @@ BACKENDS = (
         limiter="onnxruntime.runtime:folder_limit",
         loader="onnxruntime.folder_module:OrtFolderModule",
         writer="onnxruntime.lower:write_folder",
+        standalone_writer="onnxruntime.lower.standalone:write",
+        standalone_runner="onnxruntime.standalone:Runner",
     ),
     Backend(
         name="onnxruntime",
@@ -107,8 +128,12 @@ BACKENDS = (
         checker="onnxruntime.runtime:problem",
         loader="onnxruntime.file_module:OrtFileModule",
         writer="onnxruntime.lower:write_file",
+        standalone_writer="onnxruntime.lower.standalone:write",
+        standalone_runner="onnxruntime.standalone:Runner",
     ),
 )
+# What `export_standalone` writes for, unless it is given another.
+STANDALONE_DEFAULT = "onnxruntime"
 
 
 def available_backends() -> list[str]:
