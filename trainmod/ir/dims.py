@@ -42,8 +42,9 @@ class Symbol(sympy.Symbol):
         return (*super()._hashable_content(), self.example)
 
 
-def symbol(name: str, example: int) -> Symbol:
-    new: Symbol = Symbol.__xnew__(Symbol, name, integer=True, positive=True)
+def symbol(name: str, example: int, *, may_be_zero: bool = False) -> Symbol:
+    sign = {"nonnegative": True} if may_be_zero else {"positive": True}
+    new: Symbol = Symbol.__xnew__(Symbol, name, integer=True, **sign)
     new.example = example
     return new
 

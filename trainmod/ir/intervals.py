@@ -24,11 +24,11 @@ _EVERYTHING = Interval(-math.inf, math.inf)
 
 
 def interval_of(size: Any, symbols: Mapping[str, Interval]) -> Interval:
-    """Bound `size`, loosely if a symbol occurs twice. One not in `symbols` is 1 or more."""
+    """Bound `size`, loosely if a symbol occurs twice. One not in `symbols` has no maximum."""
     if isinstance(size, int) or size.is_Integer:
         return Interval(int(size), int(size))
     if size.is_Symbol:
-        return symbols.get(size.name, Interval(1, math.inf))
+        return symbols.get(size.name, Interval(1 if size.is_positive else 0, math.inf))
     parts = [interval_of(x, symbols) for x in size.args]
     match size:
         case sympy.Add():

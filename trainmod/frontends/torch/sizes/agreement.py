@@ -31,6 +31,8 @@ def feeds_at(
     feeds = {name: nudged(weights.arrays[name]) for name in sorted(weights.trained)}
     for name, value in trace.inputs.items():
         array = to_array(call.examples[name])
+        if not array.size:
+            array = np.zeros([max(size, 1) for size in array.shape], array.dtype)
         for axis, size in enumerate(value.shape):
             array = array.take(np.arange(dims.substitute(size, sizes)), axis, mode="wrap")
         feeds[name] = nudged(array) if array.dtype.kind == "f" and not array.any() else array

@@ -56,7 +56,7 @@ def limits(
         if agrees:
             harmless.append(_describe(doubts, case))
         elif agrees is not None and branches.issuperset(changed):
-            raise _another_path(sorted(name for name in varied if region[name].min() == 1))
+            raise _another_path({name: int(region[name].min()) for name in sorted(varied)})
     if len(harmless) == 1:
         return [_equal(formula, value) for formula, value in doubts.items()]
     if len(harmless) > len(cases) and symbols.environment.samples.is_complete:
@@ -64,11 +64,14 @@ def limits(
     return [functools.reduce(lambda a, b: ("or", a, b), harmless)]
 
 
-def _another_path(names: list[str]) -> ExportError:
+def _another_path(least: Mapping[str, int]) -> ExportError:
+    size = 0 if 0 in least.values() else 1
+    names = [name for name in least if least[name] == size]
+    remedies = " and ".join(f"Dim({name!r}, min={size + 1})" for name in names)
     return ExportError(
         f"the model's code takes another path, with another result, when the dynamic dimension "
-        f"{' or '.join(map(repr, names))} is 1, and an artifact holds one path. Remove that branch "
-        f"(or `squeeze`), or declare {' and '.join(f'Dim({name!r}, min=2)' for name in names)}."
+        f"{' or '.join(map(repr, names))} is {size}, and an artifact holds one path. Remove that "
+        f"branch (or `squeeze`), or declare {remedies}."
     )
 
 

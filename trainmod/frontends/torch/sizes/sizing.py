@@ -10,7 +10,7 @@ from trainmod import extents
 from trainmod.errors import ExportError
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.python_state.watching import watched_trace
-from trainmod.frontends.torch.sizes import doubts, history
+from trainmod.frontends.torch.sizes import doubts, empty, history
 from trainmod.frontends.torch.sizes.questions import Generality
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.tracing.joint import Traced
@@ -22,8 +22,9 @@ _LARGEST_HINT = 256
 
 def sized_trace(call: Call, weights: Weights) -> Traced:
     """The training step and the eval-mode call, with every condition that they need."""
+    call.findings.never_empty = empty.never_empty(call, weights)
     declared = Symbols()
-    declared.declare({n: (x.shape, call.dynamic_shapes[n]) for n, x in call.examples.items()})
+    declared.declare(call.input_shapes(), call.may_be_empty)
     if not declared.hints:
         return watched_trace(call, weights.leaves, declared)
     traced = _most_general_trace(call, weights, declared)
@@ -34,10 +35,13 @@ def sized_trace(call: Call, weights: Weights) -> Traced:
 def _most_general_trace(call: Call, weights: Weights, declared: Symbols) -> Traced:
     found: list[Traced] = []
     failure = None
-    try:
-        found.append(_trace_at(call, weights, declared.hints))
-    except ExportError as error:
-        failure = error
+    for hints in (*([] if call.trains else empty.consistent_hints(declared)), declared.hints):
+        try:
+            found.append(_trace_at(call, weights, hints))
+        except ExportError as error:
+            failure = error
+        if found and _takes_the_example(found[-1][2]):
+            break
     for below in (0, 1):
         if found and not found[-1][2].environment.depends_on_hints:
             break

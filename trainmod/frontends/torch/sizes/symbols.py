@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -45,9 +45,18 @@ class Symbols:
         self._sizes: dict[str, Any] = {}
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
         self._may_be_fixed: set[str] = set()
+        self._may_be_empty: Callable[[str], bool] | None = None
 
-    def declare(self, inputs: Mapping[str, tuple[Sequence[int], Any]]) -> dict[str, list[Any]]:
-        """Each input's shape for tracing, from its example's shape and dynamic_shapes entry."""
+    def declare(
+        self,
+        inputs: Mapping[str, tuple[Sequence[int], Any]],
+        may_be_empty: Callable[[str], bool] | None = None,
+    ) -> dict[str, list[Any]]:
+        """Each input's shape for tracing, from its example's shape and dynamic_shapes entry.
+
+        A dimension is at least 1, unless its Dim allows 0 and `may_be_empty` of its name does.
+        """
+        self._may_be_empty = may_be_empty
         axes = {
             (name, axis): spec
             for name, (shape, entry) in inputs.items()
@@ -86,7 +95,8 @@ class Symbols:
             raise ExportError(
                 f"dynamic_shapes gives {spec!r} for {where}. Pass a torch.export.Dim, or None."
             )
-        least = max(int(spec.min or 1), 1)
+        may_be_empty = self._may_be_empty and self._may_be_empty(name)
+        least = max(int(spec.min or 0), 0 if may_be_empty else 1)
         greatest = None if spec.max is None or spec.max >= _UNBOUNDED else int(spec.max)
         if example < least or (greatest is not None and example > greatest):
             raise ExportError(
@@ -111,7 +121,7 @@ class Symbols:
         symbol, size = self.environment.new_size(
             f"{name}_{len(self._sizes)}", hint, least, greatest or _UNBOUNDED
         )
-        self._ours[symbol] = dims.symbol(name, hint)
+        self._ours[symbol] = dims.symbol(name, hint, may_be_zero=least == 0)
         return size
 
     @contextlib.contextmanager
@@ -172,7 +182,7 @@ class Symbols:
                 )
             if isinstance(now, sympy.Symbol):
                 least, greatest = self.declared[name]
-                known_least, known_greatest = result.get(now.name, (1, None))
+                known_least, known_greatest = result.get(now.name, (0, None))
                 limits = [x for x in (greatest, known_greatest) if x is not None]
                 result[now.name] = (max(least, known_least), min(limits, default=None))
         return result

@@ -19,7 +19,7 @@ from trainmod.frontends.torch.operators import randomness
 from trainmod.frontends.torch.operators.composites import substituted
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.snapshot import Snapshot, preserved
-from trainmod.frontends.torch.tensors import half_types, named_tensors, numpy_dtype, widened
+from trainmod.frontends.torch.tensors import half_types, numpy_dtype, widened
 from trainmod.frontends.torch.tracing import backward, reading
 from trainmod.frontends.torch.tracing.interception import Interception
 from trainmod.frontends.torch.tracing.location import Location, describe_modules, locate
@@ -83,9 +83,10 @@ class Session:
         self.tracer = tracer
         self.snapshot = snapshot
         self._symbols = symbols
-        models = [call.model for call in dict.fromkeys((*calls, *calls[0].methods))]
-        named = [pair for model in models for pair in named_tensors(model).items()]
-        self._own = {call: list(named_tensors(call.model)) for call in calls}
+        every = dict.fromkeys((*calls, *calls[0].methods))
+        models = [call.model for call in every]
+        named = [pair for call in every for pair in call.named_tensors().items()]
+        self._own = {call: list(call.named_tensors()) for call in calls}
         self._moved = {name for call in calls for name in call.findings.moved}
         self._rebound = {name for call in calls for name in call.findings.rebound}
         self._installs = any(call.findings.escapes for call in calls)
@@ -103,6 +104,7 @@ class Session:
         around: Around | None = None,
     ) -> Trace:
         """One training step or eval call, with `leaves` for the weights and buffers."""
+        evaluate = evaluate or not call.trains
         draws = len(self.tracer.draws)
         with self.tracer:
             self._stand_ins.reset(leaves)
