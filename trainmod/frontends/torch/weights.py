@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 from torch import Tensor, nn
 
 from trainmod.arrays import Array
 from trainmod.errors import ExportError
+from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.tensors import named_tensors, to_array
 from trainmod.ir import ops
 from trainmod.ir import primitives as prims
@@ -16,7 +17,8 @@ from trainmod.ir.value import Value
 
 
 class Weights:
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], inference: Sequence[Call] = ()) -> None:
+        """`models` train. The `inference` methods add, as frozen, what those do not have."""
         self.arrays: dict[str, Array] = {}
         self.trained: set[str] = set()
         self._stored: set[str] = set()
@@ -27,7 +29,8 @@ class Weights:
             if not trained:
                 raise ExportError(
                     f"there is nothing to train in method {method!r}: no parameter of "
-                    f"{type(model).__name__} requires a gradient. Call requires_grad_() on some."
+                    f"{type(model).__name__} requires a gradient. Call requires_grad_() on some, "
+                    "or name the method in inference_methods."
                 )
             for name, tensor in named_tensors(model).items():
                 if tensors.setdefault(name, tensor) is not tensor or name not in self.arrays:
@@ -39,6 +42,12 @@ class Weights:
                     )
             self.trained |= trained
             self._stored |= model.state_dict(keep_vars=True).keys()
+        for call in inference:
+            for name, tensor in call.named_tensors().items():
+                if name not in self.arrays:
+                    self._add(name, tensor)
+            stored = call.model.state_dict(keep_vars=True)
+            self._stored |= {call.fqns.get(name, name) for name in stored}
         self.leaves = {
             name: self.state(name) if name in self.trained else ops.constant(array, name=name)
             for name, array in self.arrays.items()
