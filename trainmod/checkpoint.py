@@ -141,7 +141,8 @@ class Checkpoint:
             calls = [assignment(live[name], value) for name, value in values.items()]
             if optimizer is not None and self._description.get("optimizer") is None:
                 _warn(f"{self._path} holds no optimizer state, so the optimizer stays as it is.")
-            elif optimizer is not None:
+                optimizer = None
+            if optimizer is not None:
                 calls += self._loading(optimizer, only=values.keys())
             # An export that trains other weights has other frozen ones by that alone.
             if given.keys() == live.keys() and self._has_other_frozen_weights(module):
