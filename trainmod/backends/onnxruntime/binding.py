@@ -29,6 +29,10 @@ class Binding:
         """Have the next run allocate this output."""
         self._binding.bind_output(name, "cpu")
 
+    def shrink_after_runs(self) -> None:
+        """Have each run give back the arena, so that sessions and batch sizes do not add up."""
+        self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+
     def run(self) -> None:
         self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding, self._run_options)

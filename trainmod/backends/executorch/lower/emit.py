@@ -107,7 +107,7 @@ class Emitter:
         self.serves: list[int] = []
 
         steps, results = memory.schedule(inputs, graph), graph.results
-        calls = {value: kernels.choose(value, sizes) for value in steps if _computes(value)}
+        calls = choose_calls(steps, sizes)
         states = {x: (ours.STATE, store.slots[x["name"]][1]) for x in steps if x.op is prims.STATE}
         in_place = {value for value, call in calls.items() if call.in_place}
         self._places = memory.plan(steps, results, {**fixed, **states}, in_place, sizes)
@@ -235,8 +235,7 @@ class Emitter:
 
     def _call_node(self, node: Node, value: Value, serves: int) -> None:
         keys = tuple(self._store.key(weight["array"]) for weight in node.weights)
-        types = tuple((x.shape, x.dtype) for x in (*node.operands, *node.weights, value))
-        identity = (node.kind, *node.fields.items(), node.bounds, node.on_bits, types, keys)
+        identity = delegate_identity(node, value), keys
         if identity not in self._known:
             index = self._store.payload(xnnpack.payload(node, value, self._sizes.shape, keys))
             self._known[identity] = len(self._delegates)
@@ -262,6 +261,17 @@ def _results_served(steps: Sequence[Value], results: Sequence[Value]) -> dict[Va
         for x in value.inputs:
             serves[x] |= serves[value]
     return serves
+
+
+def choose_calls(steps: Sequence[Value], sizes: Sizes) -> dict[Value, Node | Kernel]:
+    """What computes each step that needs an instruction."""
+    return {value: kernels.choose(value, sizes) for value in steps if _computes(value)}
+
+
+def delegate_identity(node: Node, value: Value) -> Hashable:
+    """What two calls must have in common, besides their weights, to share one delegate."""
+    types = tuple((x.shape, x.dtype) for x in (*node.operands, *node.weights, value))
+    return node.kind, *node.fields.items(), node.bounds, node.on_bits, types
 
 
 def _computes(value: Value) -> bool:

@@ -28,6 +28,24 @@ def lower_graph(
 ) -> onnx.GraphProto:
     """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
     b = Builder(names, method.symbol_sources())
+    lowered = lower_values(b, graph)
+    outputs: dict[str, Value] = {}
+    for value in graph.results:
+        name = lowered[value]
+        # An output needs a node and a name of its own.
+        if not value.inputs or name in outputs:
+            name = b.node("Identity", name)
+        outputs[name] = value
+    read = [value["name"] for value in graph if value.op is prims.STATE]
+    ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
+    for fqn in dict.fromkeys([*own_state, *read]):
+        ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
+    results = [_value_info(name, value.shape, value.dtype) for name, value in outputs.items()]
+    return onnx.helper.make_graph(b.nodes, title, ports, results)
+
+
+def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:
+    """Add the nodes of `graph` in its order, and return the name of each value that has one."""
     sums, splits = _sums_of_products(graph), _splits(graph)
     absorbed = {matmul for matmul, _ in sums.values()}
     lowered: dict[Value, str] = {}
@@ -43,20 +61,7 @@ def lower_graph(
             lowered |= zip(parts, b.nodes_of("Split", inputs, len(parts), axis=axis), strict=True)
         else:
             lowered[value] = lower_value(b, value, [lowered[x] for x in value.inputs])
-
-    outputs: dict[str, Value] = {}
-    for value in graph.results:
-        name = lowered[value]
-        # An output needs a node and a name of its own.
-        if not value.inputs or name in outputs:
-            name = b.node("Identity", name)
-        outputs[name] = value
-    read = [value["name"] for value in graph if value.op is prims.STATE]
-    ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
-    for fqn in dict.fromkeys([*own_state, *read]):
-        ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
-    results = [_value_info(name, value.shape, value.dtype) for name, value in outputs.items()]
-    return onnx.helper.make_graph(b.nodes, title, ports, results)
+    return lowered
 
 
 def _value_info(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
@@ -78,10 +83,13 @@ def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
 
 
 def _splits(graph: Graph) -> dict[Value, list[Value]]:
-    """The slices that together are all of one tensor."""
+    """The slices that together are all of one tensor, and that one Split can make at once.
+
+    That would copy all of a weight, or hold until the backward pass the slices that it repeats.
+    """
     slices_of = defaultdict(list)
     for value in graph:
-        if value.op is prims.SLICE and value["step"] == 1:
+        if value.op is prims.SLICE and value["step"] == 1 and not _is_weight(value.inputs[0]):
             slices_of[value.inputs[0], value["axis"]].append(value)
     found: dict[Value, list[Value]] = {}
     for (whole, axis), slices in slices_of.items():
@@ -90,6 +98,13 @@ def _splits(graph: Graph) -> dict[Value, list[Value]]:
             if part["start"] == end:
                 parts.append(part)
                 end += part.shape[axis]
-        if end == whole.shape[axis] and len(parts) > 1:
+        is_repeated = len({(part["start"], part["count"]) for part in slices}) < len(slices)
+        if end == whole.shape[axis] and len(parts) > 1 and not is_repeated:
             found |= dict.fromkeys(parts, parts)
     return found
+
+
+def _is_weight(value: Value) -> bool:
+    while value.op is prims.RESHAPE:
+        value = value.inputs[0]
+    return not value.inputs and value.op is not prims.INPUT

@@ -1,0 +1,106 @@
+"""The ways to run one job, from the quickest to the smallest. They do not depend on the budget."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from trainmod.ir.graph import Graph
+from trainmod.passes.drop_marks import drop_marks, has_marks
+from trainmod.passes.simplify import simplify
+from trainmod.passes.tiling import tile
+from trainmod.planner.cheap import cheap_recipes
+from trainmod.planner.job import Job, MemoryModel, Usage
+from trainmod.planner.recompute import Recomputation
+from trainmod.planner.steps import Steps
+
+_SMALLEST_TILE = 256 << 10
+# Tiles above this size are quartered from one try to the next, and smaller ones halved.
+_LARGE_TILE = 16 << 20
+# So many smaller tiles in a row that save nothing end the search.
+_PATIENCE = 2
+_MOST_LEVELS = 4
+# An option must come to less than this share of the one before it.
+_WORTHWHILE = 0.99
+
+
+class Option:
+    """A job with some `amount` of a recomputation, by default all of it."""
+
+    def __init__(
+        self,
+        job: Job,
+        steps: Steps,
+        recomputation: Recomputation,
+        model: MemoryModel,
+        amount: int | None = None,
+    ) -> None:
+        self.with_amount = functools.partial(Option, job, steps, recomputation, model)
+        self.amount = recomputation.most if amount is None else amount
+        self._job, self._steps, self._model = job, steps, model
+        self._order = recomputation.order(self.amount)
+        loaded = len(self._order) * model.value_bytes * job.copies
+        self.estimate = Usage(loaded, steps.peak(self._order) + job.returned_bytes)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return self._steps.graph(self._order) if self.amount else self._job.graph
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        """What the runtime's model makes of it, which takes much longer than the estimate."""
+        return self._model.usage(dataclasses.replace(self._job, graph=self.graph))
+
+
+def options(job: Job, model: MemoryModel) -> Iterator[Option]:
+    """The job as it is, and then options that each take less memory than the last."""
+    least = None
+    for option in _all_options(job, model):
+        if least is None or sum(option.estimate) < _WORTHWHILE * least:
+            least = sum(option.estimate)
+            yield option
+
+
+def _all_options(job: Job, model: MemoryModel) -> Iterator[Option]:
+    marked = drop_marks(job.graph)
+    yield from _tiled_options(dataclasses.replace(job, graph=marked), model)
+    if has_marks(job.graph):  # the marked blocks are too large, so find finer ones
+        yield from _tiled_options(dataclasses.replace(job, graph=simplify(marked)), model)
+
+
+def _tiled_options(job: Job, model: MemoryModel) -> Iterator[Option]:
+    """One level of blocks with ever smaller tiles, and then more levels with the best tiles."""
+    best, least, misses = job, None, 0
+    for tiled in _tilings(job):
+        sizes = []
+        for option in _recomputing(tiled, model, range(2)):
+            sizes.append(sum(option.estimate))
+            yield option
+        if least is None or min(sizes) < _WORTHWHILE * least:
+            best, least, misses = tiled, min(sizes), 0
+        elif (misses := misses + 1) == _PATIENCE:
+            break
+    yield from _recomputing(best, model, range(2, _MOST_LEVELS + 1))
+
+
+def _tilings(job: Job) -> Iterator[Job]:
+    yield job
+    limit = max(Steps(job).sizes, default=0)
+    while (limit := limit // (4 if limit > _LARGE_TILE else 2)) >= _SMALLEST_TILE:
+        graph = tile(job.graph, limit, job.bounds)
+        if graph is not job.graph:
+            yield dataclasses.replace(job, graph=graph)
+
+
+def _recomputing(job: Job, model: MemoryModel, depths: range) -> Iterator[Option]:
+    steps = Steps(job)
+    if 0 in depths:
+        yield Option(job, steps, Recomputation(steps, {}, 0), model)
+    if not 0 < steps.turn < len(steps):
+        return
+    recipes = cheap_recipes(steps, model.value_bytes)
+    for depth in depths:
+        if depth == 1 and recipes:
+            yield Option(job, steps, Recomputation(steps, {}, depth), model)
+        yield Option(job, steps, Recomputation(steps, recipes, depth), model)
