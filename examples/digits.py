@@ -49,12 +49,11 @@ def split_digits() -> tuple[Digits, Digits]:
     return (x, y), (x_test, y_test)
 
 
-def export(path: Path, data: Digits) -> None:
-    torch.manual_seed(0)
+def export(model: DigitsNet, path: Path, data: Digits) -> None:
     example = tuple(torch.from_numpy(array[:BATCH_SIZE]) for array in data)
     batch = {0: torch.export.Dim("batch", max=BATCH_SIZE)}
     trainmod.export(
-        DigitsNet(), example, path, output_names=("loss", "logits"), dynamic_shapes=(batch, batch)
+        model, example, path, output_names=("loss", "logits"), dynamic_shapes=(batch, batch)
     )
 
 
@@ -86,7 +85,8 @@ def main() -> None:
     for backend in options.backend or ("executorch", "onnxruntime-training"):
         with temporary_artifact(backend) as path:
             print(f"Exporting for {backend}...", flush=True)
-            export(path, training)
+            torch.manual_seed(0)
+            export(DigitsNet(), path, training)
             with trainmod.load(path) as module:
                 start = time.perf_counter()
                 steps = train(module, training, options.epochs, progress=True)

@@ -1,136 +1,96 @@
 """Train on the digits across three devices with Flower, and compare with training in one place.
 
-This process is the Flower server. Each device is a process that holds a third of the images and a
-trainmod module, and talks to the server over loopback. Only the trained weights travel.
+This script exports the model, gives each device a third of the images, starts a SuperLink and three
+SuperNodes on loopback, and submits flower_app/ to them. Only weights and buffers travel.
 """
 
-import os
-
-# Flower reads these when it is imported.
-os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
-os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
-os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")
-
-import multiprocessing
-import socket
+import argparse
+import shutil
+import signal
 import sys
+import tempfile
 from pathlib import Path
 
+import digits
 import numpy as np
-from common import parser_with_backend, positive, temporary_artifact
-from flwr.client import NumPyClient, start_client
-from flwr.common import NDArrays, ndarrays_to_parameters
-from flwr.server import ServerConfig, SimpleClientManager, start_server
-from flwr.server.strategy import FedAvg
+import torch
+from common import SUFFIXES, positive
+from flower_deployment import Deployment
+from torch import nn
 
 import trainmod
 
-DEVICES, LOCAL_EPOCHS, BATCH_SIZE = 3, 2, 32
+APP = Path(__file__).resolve().parent / "flower_app"
+DEVICES, LOCAL_EPOCHS = 3, 2
 LARGEST_GAP = 0.02
 
 
-def set_weights(module: trainmod.TrainingModule, values: NDArrays) -> None:
-    for weight, value in zip(module.named_parameters().values(), values, strict=True):
-        weight[...] = value
+def export(folder: Path, backend: str, data: digits.Digits) -> Path:
+    """The digits' CNN with a BatchNorm, whose running statistics are buffers."""
+    torch.manual_seed(0)
+    model = digits.DigitsNet()
+    model.layers.insert(3, nn.BatchNorm2d(32))
+    path = folder / f"model{SUFFIXES[backend]}"
+    digits.export(model, path, data)
+    return path
 
 
-class Device(NumPyClient):
-    def __init__(self, module: trainmod.TrainingModule, data: tuple[np.ndarray, ...]) -> None:
-        self.module, self.data = module, data
-        self.optimizer = trainmod.optim.AdamW(module.named_parameters())
-
-    def fit(self, parameters: NDArrays, config: dict) -> tuple[NDArrays, int, dict]:
-        set_weights(self.module, parameters)
-        self.optimizer.lr = config["lr"]
-        trainmod.Trainer(self.module, self.optimizer).fit(
-            self.data,
-            epochs=LOCAL_EPOCHS,
-            batch_size=BATCH_SIZE,
-            seed=config["round"],
-            progress=False,
-        )
-        return list(self.module.named_parameters().values()), len(self.data[0]), {}
-
-
-def run_device(address: str, path: Path, data: tuple[np.ndarray, ...]) -> None:
-    with trainmod.load(path, threads=1) as module:
-        start_client(server_address=address, client=Device(module, data).to_client(), insecure=True)
-
-
-class Fleet(SimpleClientManager):
-    """Starts the devices once the server listens, and ends the run if one of them dies."""
-
-    def __init__(self, devices: list) -> None:
-        super().__init__()
-        self.devices = devices
-
-    def wait_for(self, num_clients: int, timeout: int = 1) -> bool:
-        for device in self.devices:
-            if device.pid is None:
-                device.start()
-        while not super().wait_for(num_clients, timeout):
-            if not all(device.is_alive() for device in self.devices):
-                sys.exit("A device's process ended early.")
-        return True
-
-
-def federate(path: Path, data: tuple[np.ndarray, ...], strategy: FedAvg, rounds: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    spawn = multiprocessing.get_context("spawn")
-    shards = [tuple(array[i::DEVICES] for array in data) for i in range(DEVICES)]
-    devices = [spawn.Process(target=run_device, args=(address, path, shard)) for shard in shards]
-    try:
-        start_server(
-            server_address=address,
-            client_manager=Fleet(devices),
-            strategy=strategy,
-            config=ServerConfig(rounds),
-        )
-        for device in devices:
-            device.join()
-    finally:
-        for device in filter(lambda device: device.is_alive(), devices):
-            device.terminate()
+def save_data(path: Path, images: np.ndarray, labels: np.ndarray) -> Path:
+    np.savez(path, images=images, labels=labels)
+    return path
 
 
 def main() -> None:
-    import digits  # Not at the top, where each device would import it, and torch with it.
-
-    parser = parser_with_backend(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--backend",
+        choices=SUFFIXES,
+        action="append",
+        help="repeat it to mix the devices' runtimes",
+    )
     parser.add_argument("--rounds", type=positive, default=10)
+    parser.add_argument("--output", type=Path, help="a file for the federated model's checkpoint")
     options = parser.parse_args()
+    if options.output and not options.output.parent.is_dir():
+        parser.error(f"there is no folder {options.output.parent}")
+    backends = options.backend or ["onnxruntime"]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that `with` cleans up
 
     training, held_out = digits.split_digits()
-    schedule = trainmod.optim.cosine_schedule(1e-2, options.rounds)
-    with temporary_artifact(options.backend) as path:
-        digits.export(path, training)
-        with trainmod.load(path, threads=1) as module:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        models = {backend: export(folder, backend, training) for backend in dict.fromkeys(backends)}
+        model, result = models[backends[0]], folder / "federated.safetensors"
+        with Deployment(folder) as deployment:
+            deployment.start_link()
+            nodes = []
+            for i in range(DEVICES):
+                backend = backends[i % len(backends)]
+                data = save_data(folder / f"{i}.npz", *(array[i::DEVICES] for array in training))
+                nodes.append(deployment.start_node({"model": models[backend], "data": data}))
+                print(f"device {i + 1}: {backend}, process {nodes[-1].pid}", flush=True)
+            settings = {
+                "model": model,
+                "held-out": save_data(folder / "held-out.npz", *held_out),
+                "output": result,
+                "devices": DEVICES,
+                "rounds": options.rounds,
+                "local-epochs": LOCAL_EPOCHS,
+                "batch-size": digits.BATCH_SIZE,
+            }
+            deployment.run(APP, settings)
+            all_took_part = all(node.returncode is None for node in nodes)
+
+        with trainmod.load(model, threads=1) as module:
             digits.train(module, training, options.rounds * LOCAL_EPOCHS, progress=False)
             central = digits.accuracy(module, held_out)
-
-        with trainmod.load(path, threads=1) as module:
-
-            def score(number: int, weights: NDArrays, config: dict) -> None:
-                set_weights(module, weights)
-                print(
-                    f"round {number}: accuracy {digits.accuracy(module, held_out):.1%}", flush=True
-                )
-
-            strategy = FedAvg(
-                initial_parameters=ndarrays_to_parameters([*module.named_parameters().values()]),
-                on_fit_config_fn=lambda number: {"round": number, "lr": schedule(number - 1)},
-                evaluate_fn=score,
-                fraction_evaluate=0,
-                min_fit_clients=DEVICES,
-                min_available_clients=DEVICES,
-                accept_failures=False,
-            )
-            federate(path, training, strategy, options.rounds)
+            trainmod.load_checkpoint(result, module)
             federated = digits.accuracy(module, held_out)
+        if options.output:
+            shutil.copyfile(result, options.output)
 
     print(f"held-out accuracy: federated {federated:.1%}, central {central:.1%}")
-    if federated < central - LARGEST_GAP:
+    if all_took_part and federated < central - LARGEST_GAP:
         sys.exit("Federated training ended more than two points below central training.")
 
 
