@@ -39,7 +39,10 @@ class TorchFrontEnd:
     def trace(self) -> TracedProgram:
         """Trace each method, and settle which tensors are state."""
         calls = {name: method.call for name, method in self._methods.items()}
-        weights = Weights({name: call.model for name, call in calls.items()})
+        weights = Weights(
+            {name: call.model for name, call in calls.items() if call.trains},
+            [call for call in calls.values() if not call.trains],
+        )
         traces = {name: sized_trace(call, weights) for name, call in calls.items()}
         updated = {fqn for training, _, _ in traces.values() for fqn in training.updates}
 

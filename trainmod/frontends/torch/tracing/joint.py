@@ -29,7 +29,7 @@ def trace(
     `leaves` stands for the weights and buffers.
     """
     symbols = symbols or Symbols()
-    shapes = symbols.declare(call.input_shapes())
+    shapes = symbols.declare(call.input_shapes(), call.may_be_empty)
     while True:
         eliminated = symbols.eliminated
         if call.trains:
