@@ -73,9 +73,17 @@ def _transposed_entries(values: Sequence[Value]) -> int:
     return sum(dims.example_of(dims.numel(x.shape)) for x in values if x.op is prims.TRANSPOSE)
 
 
+def _is_cache(x: Value, axis: int) -> bool:
+    """Whether `x` is an input that grows from nothing, so that its traced size says little."""
+    size = x.shape[axis]
+    return x.op is prims.INPUT and not dims.is_static(size) and not size.is_positive
+
+
 def _through_elementwise(value: Value) -> Value | None:
     """Compute `value` in the layout of one input, if no more data is transposed that way."""
     is_concat = value.op is prims.CONCAT
+    if is_concat and any(_is_cache(x, value["axis"]) for x in value.inputs):
+        return None
     for operand in value.inputs:
         is_broadcast = not is_concat and operand.shape != value.shape
         if operand.op is not prims.TRANSPOSE or is_broadcast:
