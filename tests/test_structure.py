@@ -25,7 +25,7 @@ def parsed(package):
 def functions_of(backend):
     """The functions that a row names, as "module:name"."""
     named = (backend.checker, backend.limiter, backend.loader, backend.writer)
-    named += (backend.standalone_writer, backend.standalone_runner)
+    named += (backend.modeller, backend.standalone_writer, backend.standalone_runner)
     return [f"trainmod.backends.{function}" for function in named if function]
 
 

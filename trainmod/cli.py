@@ -78,6 +78,8 @@ def _artifact(module: TrainingModule) -> dict[str, Any]:
             "bytes": sum(weight.nbytes for weight in trained.values()),
         },
         "frozen": {"tensors": frozen.tensors, "values": frozen.values, "bytes": frozen.bytes},
+        "planned_peak": module._manifest.planned_peak,
+        "max_memory": module._manifest.max_memory,
     }
 
 
@@ -97,6 +99,10 @@ def _artifact_text(report: Mapping[str, Any]) -> Iterable[str]:
             f"{kind:<9}{sizes['values']:,} values in {sizes['tensors']:,} tensors, "
             f"{sizes['bytes']:,} bytes"
         )
+    if (peak := report["planned_peak"]) is not None:
+        budget = report["max_memory"]
+        remark = "an estimate" if budget is None else f"max_memory is {budget:,}"
+        yield f"memory   planned peak {peak:,} bytes ({remark})"
     for name, method in report["methods"].items():
         remark = "" if method["eval_outputs"] else " (no eval graph)"
         yield f"\nmethod {name}" + (remark if method["parameters"] else " (inference only)")

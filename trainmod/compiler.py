@@ -21,10 +21,13 @@ from trainmod.ir.value import Value
 from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
 from trainmod.passes.avoid_empty_operands import avoid_empty_operands
+from trainmod.planner.programs import plan_program
 
 
-def compile_program(traced: TracedProgram, backend: Backend) -> Program:
-    """`traced`, optimised for `backend` and described by a manifest."""
+def compile_program(
+    traced: TracedProgram, backend: Backend, max_memory: int | None = None
+) -> Program:
+    """`traced`, optimised for `backend`, fitted into `max_memory` and described by a manifest."""
     progress.report("optimising the graphs")
     optimised = _optimise(traced.methods, passes.Target(channels_last=backend.channels_last))
     methods, described = {}, {}
@@ -41,7 +44,9 @@ def compile_program(traced: TracedProgram, backend: Backend) -> Program:
         frozen_values=sum(array.size for array in frozen.values()),
         frozen_bytes=sum(array.nbytes for array in frozen.values()),
     )
-    return Program(manifest, methods, traced.state)
+    progress.report("planning memory")
+    program = Program(manifest, methods, traced.state)
+    return plan_program(program, backend.memory_model(), max_memory)
 
 
 def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:

@@ -7,6 +7,7 @@ needs neither, and a missing torch gets a clear message.
 from __future__ import annotations
 
 import importlib
+import numbers
 import os
 import warnings
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from trainmod import progress
 from trainmod.backends.loading import load
 from trainmod.backends.table import Backend, backend_for_path, backend_named
-from trainmod.errors import BackendUnavailableError, ExportError
+from trainmod.errors import BackendUnavailableError, ExportError, InputError
 from trainmod.io import atomic
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def export(
     inference_outputs: Any = None,
     dynamic_shapes: Any = None,
     inference_methods: Any = (),
+    max_memory: int | None = None,
     verify: bool = True,
 ) -> Path:
     """Write `model`, which returns its scalar loss first, as a trainable artifact.
@@ -51,12 +53,15 @@ def export(
         dynamic_shapes: Which dimensions may vary, as `torch.export` takes it.
         inference_methods: The methods that have no loss, and only `predict` with the others'
             weights.
+        max_memory: The bytes of private memory that loading, the largest batch and AdamW may add
+            to a process. Export recomputes and tiles as little as fits, or raises `ExportError`.
         verify: Run the written file, and raise `ExportError` unless it matches PyTorch.
     """
     from trainmod.frontends.torch import versions
 
     path = atomic.as_path(path)
     chosen = backend_for_path(path) if backend is None else backend_named(backend)
+    max_memory = as_budget(max_memory)
     versions.require()
     _check_installed(chosen, verify=verify)
     if chosen.writes_folder:
@@ -75,7 +80,7 @@ def export(
             inference_methods=inference_methods,
         )
         with progress.shown(f"exporting {path.name}"), atomic.staged(path) as temporary:
-            manifest = _write(front_end, chosen, temporary)
+            manifest = _write(front_end, chosen, temporary, max_memory)
             if verify:
                 progress.report("loading the file")
                 with load(temporary, backend=chosen.name, seed=0) as module:
@@ -85,13 +90,28 @@ def export(
     return path
 
 
-def _write(front_end: TorchFrontEnd, backend: Backend, path: Path) -> Manifest:
+def as_budget(max_memory: Any) -> int | None:
+    """`max_memory` as a whole number of bytes. A float will do, as in `200e6`."""
+    if max_memory is None:
+        return None
+    is_number = isinstance(max_memory, numbers.Real) and not isinstance(max_memory, bool)
+    if not is_number or not 1 <= max_memory < 2**63:
+        raise InputError(
+            f"max_memory must be a positive number of bytes, but is {max_memory!r}. Pass, say, "
+            "200_000_000 for 200 MB, or None for no limit."
+        )
+    return int(max_memory)
+
+
+def _write(
+    front_end: TorchFrontEnd, backend: Backend, path: Path, max_memory: int | None
+) -> Manifest:
     """Trace, compile and write. Only the manifest is kept, to leave memory for verification."""
     from trainmod.compiler import compile_program
 
     try:
         progress.report("tracing the model")
-        program = compile_program(front_end.trace(), backend)
+        program = compile_program(front_end.trace(), backend, max_memory)
         progress.report("writing the file")
         backend.write(program, path)
     except NotImplementedError as error:

@@ -16,6 +16,7 @@ from trainmod.module.training_module import TrainingModule
 if TYPE_CHECKING:
     from trainmod.ir.plain import PlainProgram, WrittenFiles
     from trainmod.ir.program import Program
+    from trainmod.planner import MemoryModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,7 @@ class Backend:
     writer: str
     standalone_writer: str
     standalone_runner: str
+    modeller: str
 
     @property
     def writes_folder(self) -> bool:
@@ -70,6 +72,11 @@ class Backend:
         """Load an artifact that this row recognises."""
         module: TrainingModule = _imported(self.loader)(source, options)
         return module
+
+    def memory_model(self) -> MemoryModel:
+        """What its runtime takes, for the planner."""
+        model: MemoryModel = _imported(self.modeller)()
+        return model
 
     def write(self, program: Program, path: Path) -> None:
         """Lower `program` and write it to `path`, which `atomic.staged` should have given."""
@@ -102,6 +109,7 @@ BACKENDS = (
         writer="executorch.lower:write",
         standalone_writer="executorch.lower.standalone:write",
         standalone_runner="executorch.standalone:Runner",
+        modeller="executorch.lower.footprint:memory_model",
     ),
     Backend(
         name="onnxruntime-training",
@@ -117,6 +125,7 @@ BACKENDS = (
         writer="onnxruntime.lower:write_folder",
         standalone_writer="onnxruntime.lower.standalone:write",
         standalone_runner="onnxruntime.standalone:Runner",
+        modeller="onnxruntime.lower.footprint:memory_model",
     ),
     Backend(
         name="onnxruntime",
@@ -130,6 +139,7 @@ BACKENDS = (
         writer="onnxruntime.lower:write_file",
         standalone_writer="onnxruntime.lower.standalone:write",
         standalone_runner="onnxruntime.standalone:Runner",
+        modeller="onnxruntime.lower.footprint:memory_model",
     ),
 )
 # What `export_standalone` writes for, unless it is given another.

@@ -95,6 +95,10 @@ class Manifest:
     frozen_bytes: int
     # Bytes of private memory that the planner expects loading, steps and AdamW to take.
     planned_peak: int | None = None
+    # The budget that it was exported for. Loading then spends no memory to gain speed.
+    max_memory: int | None = None
+    # Whether a runtime must keep each graph's order, and compute twice what is there twice.
+    in_order: bool = False
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -160,6 +164,8 @@ def decode(text: bytes | str, name: str) -> Manifest:
             frozen_values=_count,
             frozen_bytes=_count,
             planned_peak=_count,
+            max_memory=_count,
+            in_order=lambda entry: _typed(entry, bool),
         )
         _require(version == _version(manifest), "it has the wrong version")
         _check_references(manifest)
