@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
 
@@ -58,10 +57,13 @@ def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dic
         results = iter(passes.optimise(graphs, target))
     except IndexError as error:
         raise ExportError(f"the model indexes a tensor out of range: {error}.") from error
-    return {
-        name: dataclasses.replace(method.graphs, training=next(results), evaluation=next(results))
-        for name, method in methods.items()
-    }
+    optimised = {}
+    for name, method in methods.items():
+        training, evaluation = next(results), next(results)
+        if not method.parameters:
+            evaluation = passes.optimise_for_inference(evaluation)
+        optimised[name] = JointMethod(method.graphs.inputs, training, evaluation)
+    return optimised
 
 
 def _closed_bounds(sizes: SizeFacts) -> dict[str, tuple[int, int | None]]:

@@ -18,6 +18,7 @@ from trainmod.passes.pool_first import pool_first
 from trainmod.passes.prefer_channels_last import prefer_channels_last
 from trainmod.passes.recompute_gelu import recompute_gelu
 from trainmod.passes.schedule_masks_early import schedule_masks_early
+from trainmod.passes.share_repeated_operands import share_repeated_operands
 from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
@@ -51,6 +52,11 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
     graphs = _fold_together([_run(early, graph) for graph in graphs])
     graphs = _fold_together([_run(late, graph) for graph in graphs])
     return [schedule_masks_early(graph) for graph in graphs]
+
+
+def optimise_for_inference(graph: Graph) -> Graph:
+    """Run, after `optimise`, the passes for a method that never has a backward pass."""
+    return _run([share_repeated_operands, simplify], graph)
 
 
 def _run(passes: Sequence[Callable[[Graph], Graph]], graph: Graph) -> Graph:
