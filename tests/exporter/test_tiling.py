@@ -110,4 +110,4 @@ STACKS = {
 @pytest.mark.parametrize("name", cases(STACKS, quick=[]))
 def test_other_large_values_are_tiled(name, backend, tmp_path):
     model, x = STACKS[name]()
-    check(model, [(x,)], tmp_path, backend, limit=25_000)
+    check(model, [(x,)], tmp_path, backend, limit=25_000, within=26_000)

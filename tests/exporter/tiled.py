@@ -105,6 +105,13 @@ def _multihead(m, q, keep, need_weights):
 ATTENTIONS = {
     "causal": lambda m, q, k, v, keep: _sdpa(q, k, v, is_causal=True),
     "rows that see nothing": lambda m, q, k, v, keep: _sdpa(q, k, v, _causal(keep)),
+    "causal with a trained bias": lambda m, q, k, v, keep: _sdpa(
+        q, k, v, _relative_bias(m, q.shape[2]).where(_causal(keep), -math.inf)
+    ),
+    "causal with a soft cap": lambda m, q, k, v, keep: _mix(
+        _scores(q, k).tanh().masked_fill(~m.causal[:45, :45], -math.inf).softmax(-1), v
+    ),
+    "later keys only": lambda m, q, k, v, keep: _sdpa(q, k, v, m.causal[:45, :45].T),
     "trained bias": lambda m, q, k, v, keep: _sdpa(q, k, v, _relative_bias(m, q.shape[2])),
     "soft cap": lambda m, q, k, v, keep: _mix(
         ((_scores(q, k) / 2).tanh() * 2).masked_fill(~_causal(keep), -1e9).softmax(-1), v
@@ -122,7 +129,7 @@ ATTENTIONS = {
 
 
 def with_dropout(m, q, k, v, keep):
-    return _sdpa(q, k, v, dropout_p=0.3 * m.training)
+    return _sdpa(q, k, v, dropout_p=0.3 * m.training, is_causal=True)
 
 
 CLASSES = 301

@@ -18,6 +18,7 @@ from trainmod.ir.dims import Dim
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.passes.tiling import parallel, partial
+from trainmod.passes.tiling.masks import Masks
 from trainmod.passes.tiling.splits import Part, Sizes, Split, reshaped
 
 _MOST_TILES = 128
@@ -81,11 +82,12 @@ def plan_loops(graph: Graph, limit: int, sizes: Sizes) -> list[Loop]:
 class _Planner:
     def __init__(self, graph: Graph, limit: int, sizes: Sizes) -> None:
         self._graph, self._limit, self._sizes = graph, limit, sizes
-        self._large = {x for x in graph if x.inputs and sizes.nbytes(x) > limit}
+        self._large = sizes.above(limit, graph)
         self.whole = self._large.intersection(graph.results)
         self._factors = _factors_of_axes(self._large)
         self._products = _products_behind(graph, self._large)
         self._operands = functools.cache(parallel.operands)
+        self._masks = Masks(graph)
         self._stages: dict[Value, int] = {}
 
     def plan(self) -> tuple[list[Loop], set[Value]]:
@@ -194,8 +196,14 @@ class _Planner:
             sum(kept),
             _loop_to_share(option, loops) is None,
             not dims.is_static(option.exit.split.extent),
+            not any(self._skips_keys(x, split) for x, split in option.cone),
             dims.ceil_div(extent, option.length) * each_tile,
         )
+
+    def _skips_keys(self, x: Value, split: Split) -> bool:
+        """Whether `split` cuts the queries of a softmax, and the first sees only some keys."""
+        is_by_query = x.op is prims.SOFTMAX and split.axis == x.rank - 2 and split.is_plain
+        return is_by_query and self._masks.visible_keys(x.inputs[0], queries=1) is not None
 
 
 def _is_view(value: Value, operands: Sequence[Part]) -> bool:

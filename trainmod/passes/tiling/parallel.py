@@ -8,10 +8,10 @@ from trainmod.ir import ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.value import Value
 from trainmod.passes.tiling import draws
-from trainmod.passes.tiling.heads import NORMALISER
+from trainmod.passes.tiling.heads import STATISTICS
 from trainmod.passes.tiling.splits import Part, Split, Tile, reshaped
 
-_ALONG_LAST_AXIS = (prims.SOFTMAX, prims.LOG_SOFTMAX, prims.TOPK, NORMALISER)
+_ALONG_LAST_AXIS = (prims.SOFTMAX, prims.LOG_SOFTMAX, prims.TOPK)
 _ALONG_ONE_AXIS = (prims.ARGMAX, prims.CUMSUM, prims.SLICE, prims.CONCAT)
 
 
@@ -44,6 +44,8 @@ def _operand_splits(value: Value, split: Split) -> Sequence[Split | None] | None
             return alike
         case Value(op) if op in _ALONG_LAST_AXIS and axis != value.rank - 1:
             return alike
+        case Value(op, [_, *head]) if op is STATISTICS and axis != value.rank - 1:
+            return [split, *(None for _ in head)]
         case Value(op) if op in _ALONG_ONE_AXIS and axis != value["axis"]:
             return alike
         case Value(prims.PAD, _, {"pads": pads}) if pads[axis] == (0, 0):

@@ -16,28 +16,35 @@ def reduced_axes(value: Value) -> tuple[Value, Sequence[int]]:
     """An operand, and the axes of it that `value` reduces in a way that can be done in parts."""
     match value:
         case Value(prims.MATMUL, [a, _]):
-            return a, [value.rank - 2 if value["transpose_a"] else value.rank - 1]
+            return a, inner_axes(value)[:1]
         case Value(prims.SUM | prims.MEAN | prims.AMAX | prims.AMIN, [x]):
             return x, value["axes"]
         case Value(prims.GATHER | prims.ARGMAX, [x, *_]):
             return x, [value["axis"]]
-        case Value(heads.NORMALISER, [x]):
+        case Value(heads.STATISTICS, [x, *_]):
             return x, [value.rank - 1]
         case Value(prims.ADD_ROWS, [Value(scalar=0), index, _]):
             return index, [0]
     return value, []
 
 
+def inner_axes(product: Value) -> tuple[int, int]:
+    """The axis of each operand that a matrix product sums over."""
+    rows, columns = product.rank - 2, product.rank - 1
+    return rows if product["transpose_a"] else columns, columns if product["transpose_b"] else rows
+
+
 def operands(value: Value, split: Split) -> list[Part] | None:
     """What a partial result is computed from, if the reduced operand can be cut by `split`."""
     match value:
         case Value(prims.MATMUL, [a, b]):
-            axis = value.rank - 1 if value["transpose_b"] else value.rank - 2
-            return [(a, split), (b, split.at(axis))]
+            return [(a, split), (b, split.at(inner_axes(value)[1]))]
         case Value(prims.ADD_ROWS, [zeros, index, source]):
             return [(zeros, None), (index, split), (source, split)]
-        case Value(prims.GATHER | prims.ARGMAX | heads.NORMALISER) if not split.is_plain:
+        case Value(prims.GATHER | prims.ARGMAX | heads.STATISTICS) if not split.is_plain:
             return None
+        case Value(heads.STATISTICS, [x, head]):
+            return [(x, split), (head, split.at(0))]
     first, *others = value.inputs
     return [(first, split), *((x, None) for x in others)]
 
@@ -48,14 +55,16 @@ class Total:
     def __init__(self, value: Value, split: Split) -> None:
         self._value, self._split = value, split
         self._kept: list[Value] = []
+        self._statistics: heads.Statistics | None = None
 
     def add(self, tile: Tile, inputs: Sequence[Value]) -> list[Value]:
         """Take in one tile of the `operands`, and return what must be computed while it exists."""
         value, x = self._value, inputs[0]
         match value.op, self._kept:
-            case heads.NORMALISER, _:
-                self._kept.append(value.with_inputs(inputs))
-                return self._kept[-1:]
+            case heads.STATISTICS, _:
+                head = inputs[1] if len(inputs) > 1 else None
+                self._statistics = heads.Statistics.of(x, head, self._statistics)
+                return self._statistics.values()
             case prims.ARGMAX, _:
                 index = value.with_inputs(inputs)
                 self._kept += [ops.gather(x, index, value["axis"]), index + tile.start]
@@ -79,9 +88,9 @@ class Total:
 
     def result(self) -> Value:
         value, kept = self._value, self._kept
+        if self._statistics is not None:
+            return self._statistics.pack()
         match value.op:
-            case heads.NORMALISER:
-                return heads.merge_normalisers(kept)
             case prims.ARGMAX:
                 axis = value["axis"]
                 best = ops.argmax(ops.concat(kept[::2], axis), axis)

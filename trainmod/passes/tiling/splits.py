@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -92,6 +92,10 @@ class Sizes:
 
     def _nbytes(self, value: Value) -> int:
         return math.prod(map(self.greatest, value.shape)) * value.dtype.itemsize
+
+    def above(self, limit: int, values: Iterable[Value]) -> set[Value]:
+        """Those of `values` that are computed, and take more than `limit` bytes."""
+        return {x for x in values if x.inputs and self.nbytes(x) > limit}
 
     def tiles(self, extent: Dim, length: int) -> list[Tile]:
         """Cut `extent` into tiles of `length`. The last one takes all that is left."""

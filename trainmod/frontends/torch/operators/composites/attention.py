@@ -32,7 +32,9 @@ def scaled_dot_product(
             attn_mask = torch.where(attn_mask, 0.0, -math.inf)
         # PyTorch gives zeros, not NaN, to a query that may attend to no key.
         sees_nothing = (attn_mask == -math.inf).all(-1, keepdim=True)
-        scores = scores + attn_mask.masked_fill(sees_nothing, 0.0)
+        # Such a query sees the first key instead, so the keys that a causal mask hides stay hidden.
+        first_key = torch.where(torch.arange(attn_mask.shape[-1]) == 0, 0.0, -math.inf)
+        scores = scores + torch.where(sees_nothing, first_key.to(attn_mask.dtype), attn_mask)
     weights = scores.softmax(-1)
     if dropout_p > 0:
         weights = torch.dropout(weights, dropout_p, True)
