@@ -17,13 +17,13 @@ FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
 
-# The types that an operand may have. Narrow integers are only cast and moved.
+# The types that an operand may have. Narrow types are only cast and moved.
 FLOATS: Set[DType] = frozenset({FLOAT})
 INTS: Set[DType] = frozenset({INT})
 BOOLS: Set[DType] = frozenset({BOOL})
 NUMBERS = FLOATS | INTS
 BITS = BOOLS | INTS
-ANY = NUMBERS | BOOLS | {np.dtype(name) for name in ("uint8", "int8", "int16", "int32")}
+ANY = NUMBERS | BOOLS | set(map(np.dtype, ("uint8", "int8", "int16", "int32", "float16")))
 
 
 class Typed(Protocol):

@@ -20,6 +20,7 @@ class Weights:
     def __init__(self, models: Mapping[str, nn.Module], inference: Sequence[Call] = ()) -> None:
         """`models` train. The `inference` methods add, as frozen, what those do not have."""
         self.arrays: dict[str, Array] = {}
+        self.tensors: dict[str, Tensor] = {}
         self.trained: set[str] = set()
         self._stored: set[str] = set()
         tensors: dict[str, Tensor] = {}
@@ -64,6 +65,7 @@ class Weights:
             raise ExportError(
                 f"{name!r} cannot be stored: {error}. Use a dense float, integer or bool tensor."
             ) from error
+        self.tensors.setdefault(name, tensor)
         first = self.arrays.setdefault(name, array)
         if first is not array and not np.array_equal(first, array, equal_nan=True):
             raise ExportError(

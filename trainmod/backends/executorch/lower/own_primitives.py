@@ -17,6 +17,7 @@ from trainmod.ir.primitive import (
     NUMBERS,
     ONE_OR_MORE,
     OPTIONAL,
+    DType,
     Primitive,
     TensorType,
     Typed,
@@ -30,11 +31,11 @@ from trainmod.ir.primitive import (
 INT32 = np.dtype(np.int32)
 
 
-def _on_bits(name: str) -> Primitive:
-    """Integer arithmetic on the bits of 32-bit operands. The result is labelled as a float."""
+def _on_bits(name: str, label: DType = FLOAT) -> Primitive:
+    """Integer arithmetic on the bits of 32-bit operands. The result's type is `label`."""
 
     def infer(a: Typed, b: Typed) -> TensorType:
-        return TensorType(broadcast_shapes(a.shape, b.shape), FLOAT)
+        return TensorType(broadcast_shapes(a.shape, b.shape), label)
 
     return Primitive(name, [{FLOAT, INT32}] * 2, [], infer, None)
 
@@ -71,7 +72,7 @@ COPY = Primitive("copy", [ANY], [], like_first, None)
 ASSEMBLE = Primitive("assemble", [ANY], ["axis"], prims.CONCAT.infer, None, ONE_OR_MORE)
 
 # An embedding, which fails on an index that is out of range; and an index, once that has run on it.
-LOOKUP = Primitive("lookup", [FLOATS, INTS], [], _lookup, None)
+LOOKUP = Primitive("lookup", [FLOATS, INTS | {INT32}], [], _lookup, None)
 CHECKED = Primitive("checked", [INTS, FLOATS], [], like_first, None)
 FLOOR_DIVIDE = Primitive("floor_divide", [INTS, INTS], [], broadcast, None)
 # `topk`, with memory for the values that its kernel also writes.
@@ -95,6 +96,7 @@ RAW_MAX_POOL = Primitive("raw_max_pool", [FLOATS], [*_WINDOW, "kernel"], _raw_ma
 MASK_TO_BOOL = Primitive("mask_to_bool", [FLOATS], [], lambda x: TensorType(x.shape, BOOL), None)
 ADD_BITS = _on_bits("add_bits")
 SUB_BITS = _on_bits("sub_bits")
+BITS_ABOVE = _on_bits("bits_above", INT32)
 MUL_BITS = _on_bits("mul_bits")
 MAXIMUM_BITS = _on_bits("maximum_bits")
 MINIMUM_BITS = _on_bits("minimum_bits")

@@ -21,7 +21,7 @@ TRANSPOSE_WEIGHTS, KEEP_DIMS = 0x1, 0x40
 
 _NO_ID = 2**32 - 1
 _INPUT, _OUTPUT = 1, 2
-_DATATYPES = {"float32": 1, "int8": 3, "uint8": 4, "bool": 4, "int32": 12}
+_DATATYPES = {"float32": 1, "float16": 2, "int8": 3, "uint8": 4, "bool": 4, "int32": 12}
 
 
 @dataclass(frozen=True)

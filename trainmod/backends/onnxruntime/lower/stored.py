@@ -1,0 +1,145 @@
+"""Products with stored matrices, on the kernels that ONNX Runtime has for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmod.backends.onnxruntime.format.edit import MICROSOFT
+from trainmod.backends.onnxruntime.lower.builder import Builder
+from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
+from trainmod.ir.primitive import ANY, ONE_OR_MORE, DType, Primitive, declared
+from trainmod.ir.stored import NORMAL_LEVELS, Block, StoredMatrix
+from trainmod.ir.value import FLOAT, INT, Value
+from trainmod.passes.expand_stored import Expander, Tile, expand_stored, row_scales
+
+# One ONNX node, for an operator that no primitive stands for.
+NODE = Primitive("node", [ANY], ["kind", "fields", "shape", "dtype"], declared, None, ONE_OR_MORE)
+
+_UINT8 = np.dtype(np.uint8)
+# Activations are rounded to [-64, 64]. With more, a pair of products overflows 16 bits on AVX2.
+_REACH = 64
+# So many digits of 7 bits hold all of a float32's precision.
+_DIGITS = 4
+# Up to this many rows, a product with each digit is quicker than expanding the matrix.
+_FEW_ROWS = 8
+# A longer sum of products of bytes could overflow 32 bits.
+_DEEPEST = 1 << 16
+# MatMulBnb4's sizes of a group, and its name for NormalFloat4.
+_GROUPS = (16, 32, 64, 128, 256)
+_NF4 = 1
+
+
+def expand(graph: Graph) -> Graph:
+    """`graph` with no stored matrix left."""
+    return expand_stored(graph, _OnnxExpander())
+
+
+def lower_node(b: Builder, value: Value, inputs: Sequence[str]) -> str:
+    return b.node(value["kind"], *inputs, **dict(value["fields"]))
+
+
+def _node(
+    kind: str, inputs: Sequence[Value], shape: dims.Shape, dtype: DType = FLOAT, **fields: Any
+) -> Value:
+    return Value(NODE, inputs, kind=kind, fields=tuple(fields.items()), shape=shape, dtype=dtype)
+
+
+class _OnnxExpander(Expander):
+    def __init__(self) -> None:
+        super().__init__()
+        self._zeros: dict[Value, Value] = {}
+        self._digits: dict[tuple[Value, int], tuple[Value, Value]] = {}
+
+    def after(self, codes: Value, earlier: Value) -> Value:
+        """Reshape to [0, 0], which keeps the shape, by zeros that are computed from `earlier`.
+
+        Any session would otherwise fold the expansion, merge it with another, or run it first.
+        """
+        if earlier not in self._zeros:
+            size = _node("Size", [earlier], (), INT)
+            self._zeros[earlier] = size * ops.constant([0, 0], INT)
+        return _node("Reshape", [codes, self._zeros[earlier]], codes.shape, codes.dtype)
+
+    def multiply_tile(
+        self, x: Value, matrix: StoredMatrix, block: Block, rows: range, *, transposed: bool
+    ) -> Value:
+        group = 0 if block.scales is None else len(block.columns) // block.scales.shape[1]
+        if matrix.levels is not NORMAL_LEVELS or block.offsets is not None or group not in _GROUPS:
+            return super().multiply_tile(x, matrix, block, rows, transposed=transposed)
+        tile = self.tile(matrix, block, rows, after=None if rows == block.rows else x)
+        if transposed:
+            return _nf4_product(x, tile, len(rows), group)
+        # The CPU's kernel ignores transB=0. As one column, times 1, the tile comes out expanded.
+        one = self.after(ops.constant([[1]], FLOAT), x)
+        floats = _nf4_product(one, tile, len(rows) * len(block.columns), group)
+        return ops.matmul(x, ops.reshape(floats, (len(rows), len(block.columns))))
+
+    def multiply(self, x: Value, matrix: StoredMatrix, rows: range, *, transposed: bool) -> Value:
+        is_few = dims.example_of(x.shape[0]) <= _FEW_ROWS
+        suits = matrix.by_columns and x.shape[1] <= _DEEPEST
+        if not suits or not (matrix.rotated or (is_few and transposed)):
+            return super().multiply(x, matrix, rows, transposed=transposed)
+        (block,), scales = matrix.blocks, row_scales(matrix, rows)
+        assert scales is not None
+        is_read_in_place = transposed and rows == block.rows
+        codes = self.tile(matrix, block, rows, after=None if is_read_in_place else x).codes
+        if transposed:
+            return self._integer_product(x, codes, scales, 1 if matrix.rotated else _DIGITS)
+        one = ops.constant(1, FLOAT)
+        return self._integer_product(x * scales, ops.transpose(codes, (1, 0)), one, 1)
+
+    def _integer_product(self, x: Value, codes: Value, scales: Value, count: int) -> Value:
+        """`x @ codes * scales`, with each row of `x` rounded to `count` digits."""
+        if (x, count) not in self._digits:
+            self._digits[x, count] = _digits(x, count)
+        digits, peaks = self._digits[x, count]
+        rows, columns = x.shape[0], codes.shape[1]
+        unit, zero = ops.constant(1 / _REACH, FLOAT), ops.constant(_REACH, _UINT8)
+        inputs = [digits, codes, unit, scales, zero]
+        y = _node("MatMulIntegerToFloat", inputs, (digits.shape[0], columns), domain=MICROSOFT)
+        if count > 1:
+            places = ops.constant([[(2 * _REACH) ** -i for i in range(count)]], FLOAT)
+            y = ops.matmul(places, ops.reshape(y, (count, rows * columns)))
+        return ops.reshape(y, (rows, columns)) * peaks
+
+
+def _nf4_product(x: Value, tile: Tile, outputs: int, group: int) -> Value:
+    """`x` times the transpose of `tile`, which is read as having `outputs` rows.
+
+    The kernel expands the tile for itself. Unlike MatMulNBits, it keeps no packed copy.
+    """
+    assert tile.scales is not None
+    return _node(
+        "MatMulBnb4",
+        [x, tile.codes, tile.scales],
+        (x.shape[0], outputs),
+        domain=MICROSOFT,
+        N=outputs,
+        K=x.shape[1],
+        block_size=group,
+        quant_type=_NF4,
+    )
+
+
+def _digits(x: Value, count: int) -> tuple[Value, Value]:
+    """Each row of `x` over its peak, as bytes: the first digits of all rows, then the next.
+
+    Also the peaks, which carry any NaN or infinity into the product.
+    """
+    rows, columns = x.shape
+    peaks = ops.maximum(ops.reduce(prims.AMAX, abs(x), [1]), float(np.finfo(FLOAT).tiny))
+    digits, step = x / peaks, 1 / _REACH
+    if count > 1:
+        base = 2 * _REACH
+        units = ops.constant([[_REACH * base**i] for i in range(count)], FLOAT)
+        # Row i holds the first i + 1 digits as one number. Every step from here on is exact.
+        prefixes = ops.unary(prims.ROUND, ops.reshape(digits, (1, rows * columns)) * units)
+        last_digit = ops.constant(np.eye(count) - base * np.eye(count, k=-1), FLOAT)
+        digits, step = ops.reshape(ops.matmul(last_digit, prefixes), (count * rows, columns)), 1
+    inputs = [digits, ops.constant(step, FLOAT), ops.constant(_REACH, _UINT8)]
+    return _node("QuantizeLinear", inputs, digits.shape, _UINT8), peaks
