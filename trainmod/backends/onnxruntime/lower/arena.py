@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable
 
 _GRAIN = 256
 # A free chunk is handed out whole unless it is twice the size wanted, or this much larger.
 _MOST_SLACK = 128 << 20
+_FIRST_REGION = 1 << 20
+_FIRST_REGROWTH = 2 << 20
 _LARGEST_GROWTH = 1 << 30
 # Each region has a table with 8 bytes for each grain.
 _TABLE_SHARE = _GRAIN // 8
@@ -15,10 +18,10 @@ _SPACING = 1 << 60
 
 
 class Arena:
-    """Best fit with coalescing, in regions that double in size from `first`."""
+    """Best fit with coalescing, in regions that double in size."""
 
-    def __init__(self, first: int) -> None:
-        self._growth = first
+    def __init__(self) -> None:
+        self._growth = _FIRST_REGION
         self._regions: list[int] = []
         self._written: list[int] = []
         self._by_size: list[tuple[int, int]] = []
@@ -55,6 +58,22 @@ class Arena:
             start -= before
             self._remove(start, before)
         self._insert(start, end - start)
+
+    def replay(self, allocations: Iterable[tuple[str, int | None]]) -> None:
+        """Allocate each named size in turn. None frees what has that name."""
+        addresses = {}
+        for name, size in allocations:
+            if size is None:
+                self.free(addresses.pop(name))
+            else:
+                addresses[name] = self.allocate(size)
+
+    def shrink(self) -> None:
+        """Give back every region but the first. They must be free."""
+        for region, size in enumerate(self._regions[1:], 1):
+            self._remove(region * _SPACING, size)
+        del self._regions[1:], self._written[1:]
+        self._growth = _FIRST_REGROWTH
 
     def _extend(self, size: int) -> None:
         region = self._growth
