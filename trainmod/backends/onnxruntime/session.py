@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import errors, process, runtime
 from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
@@ -29,6 +31,8 @@ _COPY_BELOW = 64 << 10
 # Bytes of constants, and of those that are convolution weights.
 _PACK_UP_TO = 16 << 20
 _PACK_KERNELS_UP_TO = 128 << 20
+# Bytes of one constant under a budget: enough for a shape, from which the runtime infers others.
+INLINE_UP_TO = 256
 # Multiply-adds in an operator. Sharing out a smaller one costs more than it saves.
 _THREADS_PAY_ABOVE = 2_000_000
 
@@ -55,8 +59,8 @@ def chosen_devices(options: LoadOptions) -> list[str]:
     return [name for name in names if name != _CPU]
 
 
-def _session_options(options: LoadOptions, grain: int | None) -> Any:
-    ort = runtime.package()
+def _session_options(options: LoadOptions, program: LoadedProgram, method: str) -> Any:
+    ort, grain = runtime.package(), program.grains.get(method)
     settings = ort.SessionOptions()
     fine_grained = grain is not None and grain < _THREADS_PAY_ABOVE
     settings.intra_op_num_threads = 1 if fine_grained else options.threads or usable_cores()
@@ -66,7 +70,11 @@ def _session_options(options: LoadOptions, grain: int | None) -> Any:
     # beside what the first run used, so it suits only small tensors.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     settings.enable_mem_reuse = False
-    settings.enable_mem_pattern = fine_grained
+    settings.enable_mem_pattern = fine_grained and program.manifest.max_memory is None
+    if program.manifest.in_order:
+        # The optimisers would merge what is computed twice. A node that they rewrite goes to the
+        # end of the order, after all that is ready, so that nothing is freed in time.
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Threads that spin on after a run would take the cores from the optimizer.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings
@@ -81,7 +89,7 @@ def _serialized(
 ) -> tuple[bytes, dict[str, Array]]:
     """A pruned `model` made whole, and the `needed` weights that it takes as further inputs."""
     constants = {name: array for name, array in program.constants.items() if name in needed}
-    inline = _initializers(model.graph, constants)
+    inline = _initializers(model.graph, constants, program.manifest.max_memory is not None)
     weights = program.state | constants
     fed = {name: array for name, array in weights.items() if name in needed and name not in inline}
     ports = dict(inputs) | {name: edit.array_port(name, array) for name, array in fed.items()}
@@ -96,11 +104,15 @@ def _serialized(
     return data, fed
 
 
-def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, Array]:
+def _initializers(
+    graph: GraphProto, constants: dict[str, Array], has_budget: bool
+) -> dict[str, Array]:
     """The constants for the runtime to fold and pack. The rest are inputs, as trained weights are.
 
     An initializer takes up to four times its size: it is copied, and packed once for each use.
     """
+    if has_budget:
+        return {name: array for name, array in constants.items() if array.nbytes <= INLINE_UP_TO}
     if sum(array.nbytes for array in constants.values()) <= _PACK_UP_TO:
         return constants
     # Only with constant weights does a convolution get the runtime's blocked, fused kernels.
@@ -110,15 +122,13 @@ def _initializers(graph: GraphProto, constants: dict[str, Array]) -> dict[str, A
     return {n: array for n, array in constants.items() if array.nbytes <= SMALL or n in kernels}
 
 
-def _open(model: bytes, options: LoadOptions, grain: int | None) -> Any:
+def _open(model: bytes, options: LoadOptions, settings: Any) -> Any:
     ort = runtime.package()
     providers, devices = list(options.providers or [_CPU]), chosen_devices(options)
     if devices:
         process.claim_devices()
     try:
-        session = ort.InferenceSession(
-            model, _session_options(options, grain), providers=providers, enable_fallback=0
-        )
+        session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=0)
     except Exception as error:
         raise errors.load_error(error, devices) from error
     session._model_bytes = None  # kept only for a change of providers
@@ -157,8 +167,16 @@ class BoundSession:
         self._probes = [(probes[name], array) for name, array in probed.items()]
         filled = {**filled, **probed}
         data, fed = _serialized(program, model, needed, declared, [*outputs, *filled])
-        session = _open(data, options, program.grains.get(method))
+        del model  # before the runtime makes its own copies
+        self._has_budget = program.manifest.max_memory is not None and not on_device
+        if self._has_budget:
+            trim_heap()
+        session = _open(data, options, _session_options(options, program, method))
         self._binding = Binding(session) if on_device else cpu_binding(session)
+        if self._has_budget:
+            self._binding.shrink_after_runs()
+            trim_heap()
+        self._ports = inputs
         self.session = session
         process.sessions.add(self)
         self._blobs = program.blobs if any(map(is_view, fed.values())) else []
@@ -199,11 +217,13 @@ class BoundSession:
             self._binding.input(name, inputs[position])
         for name in self._rebound:
             self._binding.input(name, self._rebound[name])
-        fresh = None if self._all_staged else self._bind_outputs()
+        fresh = None if self._all_staged else self._bind_outputs(inputs)
         try:
             self._binding.run()
         except Exception as error:
             raise errors.run_error(error) from error
+        if self._has_budget:
+            trim_heap()
         for node, probe in self._probes:
             _check_probe(node, probe)
         if fresh is None:
@@ -217,13 +237,15 @@ class BoundSession:
                 results.append(np.array(values[position].numpy() if staging is None else staging))
         return results
 
-    def _bind_outputs(self) -> dict[str, Array]:
+    def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""
+        # An output that the runtime allocates would keep its part of the arena until the next run.
+        sizes = _symbol_sizes(self._ports, inputs) if self._has_budget else {}
         fresh = {}
         for name, port, staging in self._outputs:
             if staging is not None:
                 continue
-            if port is not None and (shape := _fixed_shape(port)) is not None:
+            if port is not None and (shape := _known_shape(port, sizes)) is not None:
                 fresh[name] = np.empty(shape, port.dtype)
                 self._binding.output(name, fresh[name])
             else:  # or the runtime would use the last run's tensor, whatever its shape
@@ -240,13 +262,25 @@ def _check_probe(node: str, probe: Array) -> None:
         raise errors.index_error("found after the run on the device")
 
 
-def _fixed_shape(port: Port) -> tuple[int, ...] | None:
-    shape = tuple(size for size in port.shape if isinstance(size, int))
-    return shape if shape == port.shape else None
+def _symbol_sizes(ports: Sequence[Port], arrays: Sequence[Array]) -> dict[str, int]:
+    return {
+        extent: size
+        for port, array in zip(ports, arrays, strict=True)
+        for extent, size in zip(port.shape, array.shape, strict=True)
+        if isinstance(extent, str)
+    }
+
+
+def _known_shape(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
+    """The shape of `port`, if `sizes` has each of its symbols."""
+    try:
+        return tuple(extents.resolve(extent, sizes) for extent in port.shape)
+    except KeyError:
+        return None
 
 
 def _staging(port: Port | None) -> Array | None:
-    if port is None or (shape := _fixed_shape(port)) is None:
+    if port is None or (shape := _known_shape(port, {})) is None:
         return None
     small = math.prod(shape) * np.dtype(port.dtype).itemsize <= _COPY_BELOW
     return aligned_zeros(shape, port.dtype) if small else None
