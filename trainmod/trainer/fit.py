@@ -43,7 +43,7 @@ class Trainer:
         if optimizer is None:
             raise InputError("optimizer must be one of trainmod.optim's, but is None.")
         checkpoints.check_pair(module, optimizer)
-        trained = set(module.signature(method_name).fqns)
+        trained = module.named_parameters(method_name)
         if others := [name for name in optimizer._weights if name not in trained]:
             raise InputError(
                 f"method {method_name!r} has no gradient for the optimizer's {quoted(others, 4)}. "
