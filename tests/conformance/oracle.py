@@ -1,6 +1,7 @@
 """Export a model of `models.py`, and work out PyTorch's answers for it in float64."""
 
 import copy
+import functools
 import inspect
 from itertools import cycle, islice
 
@@ -22,6 +23,20 @@ def export(name, path):
     if list(methods) == ["forward"]:
         arguments = {key: by_method["forward"] for key, by_method in arguments.items()}
     trainmod.export(path=path, **arguments)
+
+
+def export_standalone(name, folder, backend, optimizer):
+    (method,) = models.build(name).values()
+    trainmod.export_standalone(
+        method.model,
+        method.batch(0),
+        folder,
+        backend=backend,
+        optimizer=functools.partial(getattr(trainmod.optim, optimizer), **OPTIMIZERS[optimizer]),
+        output_names=method.output_names,
+        verify=False,  # the tests are the judge
+        **method.options,
+    )
 
 
 def answers(name):

@@ -109,6 +109,16 @@ class Recordings:
                 raise
         return Case(**vars(pickle.loads(answers.read_bytes())), backend=backend, path=path)
 
+    def standalone(self, name, backend, optimizer):
+        """The folder from `export_standalone` for this model, with one of `OPTIMIZERS`."""
+        folder = self.folder / name / backend / f"standalone-{optimizer}"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                self.oracle().export_standalone(name, folder, backend, optimizer)
+        return folder
+
     def oracle(self):
         if importlib.util.find_spec("torch") is None:
             pytest.fail(

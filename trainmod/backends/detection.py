@@ -9,12 +9,7 @@ from pathlib import Path
 from trainmod.backends.options import Source
 from trainmod.backends.table import BACKENDS, Backend
 from trainmod.errors import ArtifactError
-
-# What belongs to a folder of `export_standalone`'s. Anything else in one is the user's.
-STANDALONE_MARK = "trainmod.json"
-STANDALONE_FILES = re.compile(
-    r"(train|evaluate|predict(_[\w.-]+)?)\.(onnx|pte)|weights\.(data|ptd)|state\.bin|trainmod\.json"
-)
+from trainmod.io import standalone_folder
 
 _HEAD_SIZE = 32
 _LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."
@@ -35,6 +30,8 @@ _WRONG_KINDS = (
 def detect(source: Source) -> Backend:
     """The backend that reads `source`. Raises `ArtifactError` if there is none."""
     if isinstance(source, bytes):
+        if source.endswith(standalone_folder.ENDING):
+            raise _standalone("the given data is one model of")
         return _by_head(source[:_HEAD_SIZE], "the given data")
     if isinstance(source, Path):
         return _by_path(source)
@@ -47,26 +44,32 @@ def detect(source: Source) -> Backend:
 
 def _by_path(path: Path) -> Backend:
     try:
-        _refuse_standalone(path)
         if path.is_dir():
             return _by_folder(path)
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise ArtifactError(f"{path} is not an ordinary file. {_LOADABLE}")
         with open(path, "rb") as file:
             head = file.read(_HEAD_SIZE)
+            file.seek(max(file.seek(0, os.SEEK_END) - len(standalone_folder.ENDING), 0))
+            ending = file.read()
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    if ending == standalone_folder.ENDING or _is_beside_standalone_models(path):
+        raise _standalone(f"{path} is one file of")
     return _by_head(head, str(path))
 
 
-def _refuse_standalone(path: Path) -> None:
-    is_part = path.is_file() and STANDALONE_FILES.fullmatch(path.name)
-    if ((path.parent if is_part else path) / STANDALONE_MARK).is_file():
-        raise ArtifactError(
-            f"{path} is {'one file of a' if is_part else 'a'} folder from export_standalone, whose "
-            "models run on a plain inference runtime. To go on in Python, load a file from "
-            "trainmod.export, and bring the state over with state_to_checkpoint."
-        )
+def _is_beside_standalone_models(path: Path) -> bool:
+    is_data = standalone_folder.FILES.fullmatch(path.name) and path.suffix not in (".onnx", ".pte")
+    return bool(is_data) and os.path.isfile(path.with_name(standalone_folder.DESCRIPTION))
+
+
+def _standalone(subject: str) -> ArtifactError:
+    return ArtifactError(
+        f"{subject} a folder from export_standalone, whose models run on a plain inference "
+        "runtime. To go on in Python, load a file from trainmod.export, and bring the state over "
+        "with state_to_checkpoint."
+    )
 
 
 def _by_head(head: bytes, name: str) -> Backend:
@@ -89,5 +92,7 @@ def _by_folder(folder: Path) -> Backend:
     for backend in BACKENDS:
         if any(os.path.lexists(folder / name) for name in backend.folder_files):
             return backend
+    if os.path.lexists(folder / standalone_folder.DESCRIPTION):
+        raise _standalone(f"{folder} is")
     expected = " nor ".join(name for backend in BACKENDS for name in backend.folder_files)
     raise ArtifactError(f"{folder} is a folder that holds neither {expected}. {_LOADABLE}")

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.backends.detection import STANDALONE_MARK
 from trainmod.checkpoint import _OPTIMIZER
 from trainmod.errors import ArtifactError, quoted
 from trainmod.io import checkpoint_file
 from trainmod.io.atomic import as_path
+from trainmod.io.standalone_folder import DESCRIPTION
 from trainmod.module.manifest import RANDOM_STATE
 from trainmod.standalone import description as described
 from trainmod.standalone import state as states
@@ -82,7 +82,7 @@ def checkpoint_to_state(folder: str | os.PathLike[str], path: str | os.PathLike[
 
 
 def _check_destination(path: Path, folder: Path, description: Description, state: object) -> None:
-    names = [STANDALONE_MARK, STATE_FILE, description.weights]
+    names = [DESCRIPTION, STATE_FILE, description.weights]
     names += [model["file"] for model in description.models.values()]
     needed: list[Any] = [folder / name for name in names if name]
     if isinstance(state, str | os.PathLike):

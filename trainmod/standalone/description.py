@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmod.backends.detection import STANDALONE_MARK
 from trainmod.errors import ArtifactError
+from trainmod.io.standalone_folder import DESCRIPTION
 from trainmod.module import manifest
 from trainmod.standalone.layout import Layout, Place
 
@@ -46,15 +46,15 @@ def write(folder: Path, description: Description) -> None:
     """Write `description` into `folder`. This is not atomic."""
     document = {"version": VERSION} | dataclasses.asdict(description)
     document["checksum"] = _checksum(document)
-    (folder / STANDALONE_MARK).write_text(_formatted(document) + "\n", encoding="ascii")
+    (folder / DESCRIPTION).write_text(_formatted(document) + "\n", encoding="ascii")
 
 
 def read(folder: Path) -> Description:
-    path = folder / STANDALONE_MARK
+    path = folder / DESCRIPTION
     try:
         if not path.is_file():
             raise ArtifactError(
-                f"{folder} is not a folder with a {STANDALONE_MARK} in it. Pass the folder that "
+                f"{folder} is not a folder with a {DESCRIPTION} in it. Pass the folder that "
                 "export_standalone wrote."
             )
         manifest.check_size(path.stat().st_size, str(path))

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainmod import progress
-from trainmod.backends.detection import STANDALONE_FILES, STANDALONE_MARK
 from trainmod.backends.loading import load
 from trainmod.backends.options import check_options
 from trainmod.backends.table import STANDALONE_DEFAULT, Backend, backend_named
 from trainmod.errors import ExportError
 from trainmod.export import _check_installed
-from trainmod.io import atomic
+from trainmod.io import atomic, standalone_folder
 from trainmod.optim import AdamW, checks
 from trainmod.standalone import optimizers
 
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from trainmod.frontends.torch.front_end import TorchFrontEnd
     from trainmod.module.manifest import Manifest
     from trainmod.optim.base import Optimizer
-
-_FOLDER = atomic.FolderKind("standalone export", STANDALONE_MARK, STANDALONE_FILES)
 
 
 def export_standalone(
@@ -63,7 +60,7 @@ def export_standalone(
     optimizers.check_factory(optimizer)
     seed = check_options(data=None, threads=None, seed=seed, providers=None).seed
     max_norm = None
-    if max_grad_norm not in (None, math.inf):
+    if not isinstance(max_grad_norm, float | None) or max_grad_norm not in (None, math.inf):
         max_norm = checks.number("max_grad_norm", max_grad_norm, positive=True)
     versions.require()
     _check_installed(chosen, verify=verify)
@@ -82,7 +79,7 @@ def export_standalone(
         )
         with (
             progress.shown(f"exporting {folder.name}"),
-            atomic.staged(folder, _FOLDER) as temporary,
+            atomic.staged(folder, standalone_folder.KIND) as temporary,
             tempfile.TemporaryDirectory(dir=temporary.parent) as scratch,
         ):
             ordinary = Path(scratch, "model") if verify else None

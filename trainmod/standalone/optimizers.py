@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ def _check_update_is_known(optimizer: Optimizer) -> None:
     problem = "is none of them"
     if known is not None:
         own = {name for kind in lineage if kind not in known.__mro__ for name in vars(kind)}
-        names = sorted(own | vars(optimizer).keys())
+        names = sorted((own | vars(optimizer).keys()) - vars(ABC).keys())
         replaced = [name for name in names if not name.startswith("__") and hasattr(known, name)]
         if not replaced:
             return

@@ -19,7 +19,7 @@ from trainmod.standalone.description import LR, NEXT_STATE, STATE
 from trainmod.standalone.graphs import guards
 from trainmod.standalone.graphs.guards import Guards
 from trainmod.standalone.graphs.packing import PackedState
-from trainmod.standalone.graphs.update import update
+from trainmod.standalone.graphs.update import write_update
 from trainmod.standalone.layout import Layout
 
 
@@ -42,7 +42,7 @@ class ModelBuilder:
         step = split_step(graph.results, self.method.parameters, self.method.buffers)
         for fqn, value in step.updates.items():
             state.write(self.layout.tensors[fqn], value)
-        nan_or_zero = update(state, optimizer, step.gradients, lr, max_norm)
+        nan_or_zero = write_update(state, optimizer, step.gradients, lr, max_norm)
         nan_or_zero = nan_or_zero + ops.reshape(step.outputs[0], (1,)) * 0.0
         passed = checks.passed()
         skipped = ops.unary(prims.ISNAN, nan_or_zero) & passed

@@ -20,7 +20,7 @@ _ROW = 1024
 
 def nan_or_zero(vectors: Iterable[Value]) -> Value:
     """One number: NaN if any entry of these vectors is NaN or infinite, and else zero."""
-    return _added(_sum(x * 0.0) for x in vectors)
+    return _added(_weighted_sum(x, 0.0) for x in vectors)
 
 
 def clipped(vectors: Sequence[Value], max_norm: float) -> tuple[list[Value], Value]:
@@ -33,15 +33,16 @@ def clipped(vectors: Sequence[Value], max_norm: float) -> tuple[list[Value], Val
 
 
 def _sum_of_squares(vectors: Iterable[Value]) -> Value:
-    return _added(_sum(x * x) for x in vectors)
+    return _added(_weighted_sum(x * x, 1.0) for x in vectors)
 
 
-def _sum(vector: Value) -> Value:
-    """Add up by rows first: that is quicker than one running total, and drifts less."""
+def _weighted_sum(vector: Value, weight: float) -> Value:
+    """The sum of `vector * weight`, in one pass over it and with little drift."""
     (count,) = vector.shape
     width = next(n for n in range(min(count, _ROW), 0, -1) if dims.divides(n, count))
-    rows = ops.reduce(prims.SUM, ops.reshape(vector, (count // width, width)), [0])
-    return ops.reshape(ops.reduce(prims.SUM, rows, [1]), (1,))
+    weights = ops.constant(np.full((1, width), weight, FLOAT))
+    rows = ops.matmul(ops.reshape(vector, (count // width, width)), weights, transpose_b=True)
+    return ops.reshape(ops.reduce(prims.SUM, rows, [0]), (1,))
 
 
 def _added(numbers: Iterable[Value]) -> Value:

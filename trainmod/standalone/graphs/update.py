@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from trainmod.ir import ops
 from trainmod.ir.value import FLOAT, Value
 from trainmod.optim import SGD, AdamW
@@ -60,7 +62,8 @@ class _Adam:
         if self._has_floors:
             m, v = _rounded(m, _FLOORS[0]), _rounded(v, _FLOORS[1])
         moments = [m, v, *(ops.maximum(x, v) for x in peak)]
-        change = self._rate * (m / (ops.sqrt(moments[-1]) + self._eps))
+        root = _quick_sqrt(moments[-1]) if self._has_floors else ops.sqrt(moments[-1])
+        change = self._rate * (m / (root + self._eps))
         return [(w if self._keep is None else self._keep * w) - change, *moments]
 
 
@@ -68,6 +71,12 @@ def _rounded(x: Value, floor: float) -> Value:
     """`x` rounded to a multiple of `floor`. Two sums are quicker than a comparison and a choice."""
     shift = floor * 2**24
     return x + shift - shift
+
+
+def _quick_sqrt(x: Value) -> Value:
+    """The root of zero, infinity or a normal number. The quick kernels fail on the first two."""
+    limits = np.finfo(FLOAT)
+    return x / ops.sqrt(ops.clamp(x, float(limits.tiny), float(limits.max)))
 
 
 def _one_minus_power(beta: float, step: Value) -> Value:
@@ -86,7 +95,7 @@ class _Bundle(NamedTuple):
     names: list[str]
 
 
-def update(
+def write_update(
     state: PackedState,
     optimizer: Optimizer,
     gradients: Mapping[str, Value],

@@ -13,6 +13,7 @@ from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.io import checksum
 from trainmod.io.flatbuffer import Table
+from trainmod.io.standalone_folder import ENDING
 from trainmod.ir.graph import Graph
 from trainmod.ir.plain import PlainModel, PlainProgram, WrittenFiles
 from trainmod.ir.value import Value
@@ -25,13 +26,18 @@ def write(program: PlainProgram, folder: Path) -> WrittenFiles:
     files = {title: f"{title}.pte" for title in program.models}
     if not program.shares_weights:
         for title, model in program.models.items():
-            checksum.write_sealed(folder / files[title], container.pieces(_lower([model])))
+            _write_model(folder / files[title], _lower([model]))
         return WrittenFiles(files, None)
     pte = _lower(list(program.models.values()))
     checksum.write_sealed(folder / WEIGHTS, external.move_out(pte, keep=()))
     for title, plan in zip(program.models, pte.plans, strict=True):
-        checksum.write_sealed(folder / files[title], container.pieces(_alone(plan, pte)))
+        _write_model(folder / files[title], _alone(plan, pte))
     return WrittenFiles(files, WEIGHTS)
+
+
+def _write_model(path: Path, pte: Pte) -> None:
+    with open(path, "wb") as file:
+        file.writelines([*container.pieces(pte), ENDING])
 
 
 def _lower(models: Sequence[PlainModel]) -> Pte:

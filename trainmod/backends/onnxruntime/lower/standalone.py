@@ -12,6 +12,7 @@ from trainmod.arrays import ALIGNMENT, Array
 from trainmod.backends.onnxruntime.format import edit, wire
 from trainmod.backends.onnxruntime.lower.builder import Names
 from trainmod.backends.onnxruntime.lower.graph import lower_graph
+from trainmod.io.standalone_folder import ENDING
 from trainmod.ir.graph import Graph
 from trainmod.ir.plain import PlainModel, PlainProgram, WrittenFiles
 
@@ -39,7 +40,7 @@ def write(program: PlainProgram, folder: Path) -> WrittenFiles:
             else:
                 inline[name] = array
         with open(folder / files[title], "wb") as file:
-            file.writelines(wire.pieces(model, inline))
+            file.writelines([*wire.pieces(model, inline), ENDING])
     return WrittenFiles(files, WEIGHTS if external else None)
 
 
