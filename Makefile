@@ -8,12 +8,17 @@ WORKERS ?= auto
 PYTEST := -m pytest --numprocesses=$(WORKERS)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 EXPORTER_TESTS := --backend=onnxruntime tests/exporter
+# An ONNX Runtime release for C, with include/ and lib/. The default is conda-forge's.
+ONNXRUNTIME ?= .venv-onnxruntime-c
+RECORDINGS ?= .venv-arm/recordings
+ARM_TESTS ?= tests/conformance
+ARM_PYTEST = -m pytest -q --backend=onnxruntime --recordings=$(RECORDINGS) $(ARM_TESTS) $(ARGS)
 TORCHES ?= 2.14.1 2.15.0 2.16.0
 
 install = $(@D)/bin/python -m pip install --quiet
 create = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 
-.PHONY: test example bench lint test-thorough test-examples test-slow test-stock test-torches
+.PHONY: test example bench lint test-thorough test-examples test-clients test-arm test-slow test-stock test-torches
 .SECONDARY:
 
 test: .venv/.dev
@@ -36,6 +41,15 @@ test-thorough: .venv/.dev
 
 test-examples: .venv/.dev .venv-stock/.ready
 	$(BIN)/python -m pytest -m "examples and not slow" $(ARGS)
+
+test-clients: .venv/.dev .venv-executorch/.ready examples/node/node_modules $(ONNXRUNTIME)/include
+	ONNXRUNTIME=$(abspath $(ONNXRUNTIME)) $(BIN)/python -m pytest -m "clients and not arm" $(ARGS)
+
+# The same tests run here first, to record the artifacts and PyTorch's answers.
+test-arm: .venv-arm/.ready
+	test $(RECORDINGS) != .venv-arm/recordings || { rm -rf $(RECORDINGS) && $(BIN)/python $(ARM_PYTEST); }
+	.venv-arm/python $(ARM_PYTEST)
+	$(BIN)/python -m pytest -m arm
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -67,7 +81,7 @@ test-torch-%: .venv-torch-%/.ready
 # Stock onnxruntime cannot share an environment with the training build.
 .venv-stock/.ready: $(SOURCES)
 	$(create)
-	$(install) --editable ".[onnxruntime]"
+	$(install) --editable ".[chat]"
 	touch $@
 
 # This ExecuTorch runs without torch, though its wheel asks for one. It does link CUDA's runtime.
@@ -75,6 +89,20 @@ test-torch-%: .venv-torch-%/.ready
 	$(create)
 	$(install) --no-deps --no-compile executorch==1.6.0
 	$(install) --no-warn-conflicts --editable . pytest "nvidia-cuda-runtime>=13,<14"
+	touch $@
+
+.venv-onnxruntime-c/include:
+	@command -v micromamba >/dev/null || { \
+	  echo "Install micromamba, or unpack an ONNX Runtime release and pass ONNXRUNTIME=FOLDER"; exit 1; }
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(@D)) \
+	  "onnxruntime-cpp=1.24.2=*cpu"
+
+.venv-arm/.ready: .ci/arm $(SOURCES) examples/native/train.c | .venv/.dev $(ONNXRUNTIME)/include
+	bash .ci/arm $(@D) $(ONNXRUNTIME)
+	touch $@
+
+examples/%/node_modules: examples/%/package.json
+	cd $(@D) && npm install --silent
 	touch $@
 
 .venv-torch-%/.ready: $(SOURCES)
