@@ -63,6 +63,11 @@ def is_relu(x: Value) -> bool:
     return x.op is prims.CLAMP and (x["low"], x["high"]) == (0, math.inf)
 
 
+def is_positive_and_finite(x: Value) -> bool:
+    """Whether a clamp keeps `x` from zero and from infinity, where quick square roots fail."""
+    return x.op is prims.CLAMP and 0 < x["low"] <= x["high"] < math.inf
+
+
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = promoted(a, b)
     condition, a, b = cast(condition, BOOL), as_value(a, dtype), as_value(b, dtype)

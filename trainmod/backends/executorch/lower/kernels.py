@@ -20,7 +20,7 @@ from trainmod.backends.executorch.lower.xnnpack import (
     TRANSPOSE_WEIGHTS,
     Node,
 )
-from trainmod.ir import dims
+from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.primitive import DType
 from trainmod.ir.value import BOOL, FLOAT, Value
@@ -148,6 +148,8 @@ def _faster_node(value: Value) -> Node | None:
             return Node(_UNARY_NODES[op], (x,), in_place=True)
         case op, [a, b] if op in _BINARY_NODES:
             return Node(_BINARY_NODES[op], (a, b), in_place=True)
+        case prims.SQRT, [x] if ops.is_positive_and_finite(x):
+            return Node("SquareRoot", (x,), in_place=True)
         case prims.GELU, [x] if not value["approximate"]:
             return Node("Gelu", (x,), in_place=True)
         case prims.CLAMP, [x] if value["low"] <= value["high"]:

@@ -60,6 +60,8 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             if value.op is prims.MAXIMUM:
                 return b.node("Where", less, y, x)
             return b.node("Where", less, x, y)
+        case prims.SQRT, [x] if ops.is_positive_and_finite(value.inputs[0]):
+            return b.node("Sqrt", x)
         case op, [x] if op in _EXACT:
             return _EXACT[op](b, x)
         case prims.WHERE, _ if _zeroes_entries(value):
