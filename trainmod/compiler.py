@@ -41,7 +41,7 @@ def compile_program(
         frozen_hash=_fingerprint(frozen),
         frozen_tensors=len(frozen),
         frozen_values=sum(array.size for array in frozen.values()),
-        frozen_bytes=sum(array.nbytes for array in frozen.values()),
+        frozen_bytes=sum(traced.stored_bytes.get(name, x.nbytes) for name, x in frozen.items()),
     )
     progress.report("planning memory")
     program = Program(manifest, methods, traced.state)

@@ -34,6 +34,7 @@ def export(
     capture: Any = (),
     inference_outputs: Any = None,
     dynamic_shapes: Any = None,
+    quantize: str | None = None,
     inference_methods: Any = (),
     max_memory: int | None = None,
     verify: bool = True,
@@ -51,6 +52,7 @@ def export(
         capture: Submodules whose outputs become extra, last outputs.
         inference_outputs: What `predict` gives by default; otherwise all but the loss.
         dynamic_shapes: Which dimensions may vary, as `torch.export` takes it.
+        quantize: "int8", "int4" or "int8-dynamic", to round the large frozen matrices and tables.
         inference_methods: The methods that have no loss, and only `predict` with the others'
             weights.
         max_memory: The bytes of private memory that loading, the largest batch and AdamW may add
@@ -77,6 +79,7 @@ def export(
             capture=capture,
             inference_outputs=inference_outputs,
             dynamic_shapes=dynamic_shapes,
+            quantize=quantize,
             inference_methods=inference_methods,
         )
         with progress.shown(f"exporting {path.name}"), atomic.staged(path) as temporary:

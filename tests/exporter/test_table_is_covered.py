@@ -7,7 +7,9 @@ from tests.exporter.test_primitives import window
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import walk
-from trainmod.ir.value import FLOAT, INT
+from trainmod.ir.value import FLOAT, INT, Value
+from trainmod.passes.narrow.layout import Uses, lay_out
+from trainmod.passes.narrow.rounding import to_int8
 
 N = dims.symbol("n", 3)
 
@@ -17,6 +19,7 @@ def test_a_lowering_runs_one_of_each(backend, tmp_path):
     x, y, index = case.floats(N, 4), abs(case.floats(N, 4)), case.integers(1, 3, N, 4)
     rows, image = case.integers(0, 3, N), case.floats(N, 4, 4, 2)
     kernels = ops.constant(np.ones((5, 2, 2, 2)), FLOAT)
+    stored = lay_out(to_int8(np.eye(4, 5, dtype=FLOAT)), Uses(multiplied=True, looked_up=False))
     results = [ops.unary(op, x) for op in prims.UNARY]
     for op in prims.BINARY | prims.COMPARISONS:
         results.append(
@@ -40,6 +43,7 @@ def test_a_lowering_runs_one_of_each(backend, tmp_path):
         ops.scatter(x, index, y, 1, add=True),
         ops.add_rows(x, rows, y),
         ops.matmul(x, ops.transpose(y, (1, 0))),
+        ops.matmul(x, Value(prims.STORED, matrix=stored, start=0, count=4)),
         window(case, prims.CONV, image, (kernels,), (2, 2), (1, 1), 0, 1),
         window(case, prims.MAX_POOL, image, (), (2, 2), (1, 1), 0, 1),
     ]

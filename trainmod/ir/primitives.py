@@ -72,6 +72,14 @@ CONSTANT = _row(
     lambda array, **_: TensorType(array.shape, array.dtype),
     lambda array, **_: array,
 )
+# Rows of a `StoredMatrix`. It takes no memory: a lowering expands it anew at each use.
+STORED = _row(
+    "stored",
+    [],
+    ["matrix", "start", "count"],
+    lambda matrix, start, count: TensorType((count, matrix.shape[1]), FLOAT),
+    lambda matrix, start, count: matrix.values(start, count),
+)
 SIZE = _row("size", [], ["extent"], lambda extent: TensorType((), INT), lambda extent: extent)
 ARANGE = _row(
     "arange", [], ["size"], lambda size: TensorType((size,), INT), lambda size: np.arange(size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainmod.arrays import Array
 from trainmod.extents import Extent
@@ -44,3 +44,5 @@ class TracedProgram:
     state: dict[str, Array]
     # The weights that training leaves alone, by FQN. The graphs hold them as constants.
     frozen: dict[str, Array]
+    # The size of each that they hold as a stored matrix instead.
+    stored_bytes: dict[str, int] = field(default_factory=dict)

@@ -168,6 +168,8 @@ def _slice(value: Value, x: Value) -> Value | None:
     match x:
         case Value(prims.SLICE, [whole]) if x["axis"] == axis:
             return ops.slice_(whole, axis, x["start"] + start * x["step"], count, step * x["step"])
+        case Value(prims.STORED) if axis == 0 and step == 1 and dims.is_static(start, count):
+            return Value(prims.STORED, matrix=x["matrix"], start=x["start"] + start, count=count)
         case Value(prims.EXPAND, [small]):
             part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
             return ops.expand(part, value.shape)

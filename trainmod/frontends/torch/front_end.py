@@ -11,6 +11,7 @@ from trainmod.frontends.torch import caches, verification
 from trainmod.frontends.torch.arguments import MethodArguments, check_arguments
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.drawn import TracedDraws
+from trainmod.frontends.torch.quantising import Quantiser
 from trainmod.frontends.torch.sizes.sizing import sized_trace
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.tracing.joint import Trace
@@ -31,7 +32,8 @@ _ROOM_TO_GROW = 1024
 class TorchFrontEnd:
     """One export's models. `options` are `export`'s, with `example_inputs`."""
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(self, model: Any, *, quantize: object = None, **options: Any) -> None:
+        self._quantiser = Quantiser(quantize)
         self._methods = check_arguments(model, options)
         # From `trace`: what each method's random operators draw, in a step and in eval mode.
         self.draws: dict[str, tuple[TracedDraws, TracedDraws]] = {}
@@ -75,7 +77,8 @@ class TorchFrontEnd:
 
         arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
         state = {fqn: arrays[fqn] for m in methods.values() for fqn in m.parameters + m.buffers}
-        return TracedProgram(methods=methods, state=state, frozen=weights.frozen(updated))
+        traced = TracedProgram(methods=methods, state=state, frozen=weights.frozen(updated))
+        return self._quantiser.narrowed(traced, weights)
 
     def verify(self, module: TrainingModule, manifest: Manifest) -> None:
         """Raise `ExportError` unless `module`, made from what `trace` gave, matches PyTorch."""
@@ -85,6 +88,8 @@ class TorchFrontEnd:
                 method.example_inputs,
                 method.capture,
                 self.draws[name],
+                stored=self._quantiser.stored(method.call),
+                approximate=self._quantiser.rounds_activations,
                 trains=method.call.trains,
                 fqns=method.call.fqns,
             )
@@ -95,7 +100,8 @@ class TorchFrontEnd:
     def warnings(self) -> list[str]:
         """What tracing found that the user should know, though it is no reason to refuse."""
         methods = self._methods.values()
-        return sorted({text for method in methods for text in method.call.findings.warnings})
+        found = {text for method in methods for text in method.call.findings.warnings}
+        return [*sorted(found), *self._quantiser.warnings]
 
 
 def _is_random(traced: Trace) -> bool:

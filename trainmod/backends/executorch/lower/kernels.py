@@ -60,6 +60,7 @@ _BINARY_NODES = {
 _BITS_NODES = {
     own.ADD_BITS: "Add",
     own.SUB_BITS: "Subtract",
+    own.BITS_ABOVE: "Subtract",
     own.MUL_BITS: "Multiply",
     own.MAXIMUM_BITS: "Maximum",
     own.MINIMUM_BITS: "Minimum",
@@ -156,7 +157,7 @@ def _faster_node(value: Value) -> Node | None:
             return Node("Clamp", (x,), bounds=(value["low"], value["high"]), in_place=True)
         case prims.SOFTMAX, [x]:
             return Node("Softmax", (x,), in_place=True)
-        case prims.CAST, [x] if x.dtype.itemsize == 1:
+        case prims.CAST, [x] if x.dtype.itemsize == 1 or x.dtype == "float16":
             return Node("Convert", (x,))
         case own.COPY, [x]:
             return Node("Copy", (x,))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from trainmod.arrays import Array
+from trainmod.backends.onnxruntime.lower import stored
 from trainmod.backends.onnxruntime.lower.builder import Builder, Names
 from trainmod.backends.onnxruntime.lower.operators import lower_value, product
 from trainmod.ir import dims
@@ -27,6 +28,7 @@ def lower_graph(
     names: Names,
 ) -> onnx.GraphProto:
     """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
+    graph = stored.expand(graph)
     b = Builder(names, method.symbol_sources())
     lowered = lower_values(b, graph)
     outputs: dict[str, Value] = {}
