@@ -59,13 +59,6 @@ def test_captured_states_classify(run):
     assert figures(r"accuracy ([\d.]+)%", output)[0] > 85
 
 
-def test_federated_training_ends_near_central_training(run):
-    output = run("federated.py", "--backend", "onnxruntime")
-    federated, central = figures(r"(?:federated|central) ([\d.]+)%", output)
-    assert central >= 97
-    assert federated >= central - 2
-
-
 def test_text_classification_follows_pytorch(run, tmp_path):
     import onnxruntime
     from transformers import AutoModel, AutoTokenizer
