@@ -1,7 +1,7 @@
 """LSTM, GRU and plain recurrent layers, unrolled over time.
 
 Only what truly depends on the step before is in the loop. The input projection, each gate's local
-derivative and the weight gradients are computed for all steps at once.
+derivative and the weight gradients are computed for many steps at once.
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ State = tuple[Tensor, ...]
 Scan = Callable[..., State]
 
 _LONGEST_UNROLLED = 4096
+# The gates that are worked on at once: few enough to stay in the cache, and to be recomputed.
+_PIECE_ENTRIES = 1 << 18
+_SHORTEST_PIECE = 4
 
 
 class _Lstm(torch.autograd.Function):
@@ -142,15 +145,39 @@ def unrolled_length(length: Any, what: str = "a recurrent layer") -> int:
     return int(longest)
 
 
+def _most(size: Any) -> int:
+    """The bound of a size, or the traced size if it has none."""
+    if isinstance(size, int):
+        return size
+    bound = compat.upper_bound(size)
+    return int(bound if bound < 2**31 else compat.optimization_hint(size))
+
+
+def _in_pieces(scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]) -> State:
+    """`scan`, a piece of the sequence at a time."""
+    # Each piece adds to the weights' gradients, which is little work only if it is much larger.
+    entries = max(_PIECE_ENTRIES, 4 * sum(weight.numel() for weight in weights))
+    gates = max(_most(x.shape[1]), 1) * weights[0].shape[0]
+    steps = max(entries // gates, _SHORTEST_PIECE)
+    if x.shape[0] <= steps:
+        return scan(x, state, *weights)
+    pieces = []
+    for piece in x.split(steps):
+        pieces.append(scan(piece, state, *weights))
+        state = tuple(part[-1] for part in pieces[-1])
+    return tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
+
+
 def _direction(
     scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]
 ) -> tuple[Tensor, State]:
     length, steps = x.shape[0], unrolled_length(x.shape[0])
     if isinstance(length, int):
-        states = scan(x, state, *weights)
+        states = _in_pieces(scan, x, state, weights)
         return states[0], tuple(part[-1] for part in states)
     # Steps past the end repeat the last input. Nothing reads them, so their gradient is zero.
-    states = scan(x.index_select(0, torch.arange(steps).clamp_max(length - 1)), state, *weights)
+    padded = x.index_select(0, torch.arange(steps).clamp_max(length - 1))
+    states = _in_pieces(scan, padded, state, weights)
     last = torch.full((1,), length - 1, dtype=torch.int64)
     outputs = states[0].index_select(0, torch.arange(length))
     return outputs, tuple(part.index_select(0, last)[0] for part in states)
