@@ -81,5 +81,9 @@ class MemoryModel:
 
 def constants_of(jobs: Sequence[Job]) -> list[Array]:
     """The arrays that a file of these jobs stores, each once."""
-    constants = (x["array"] for job in jobs for x in job.graph if x.op is prims.CONSTANT)
-    return [*{id(array): array for array in constants}.values()]
+    leaves = [x for job in jobs for x in job.graph if not x.inputs]
+    arrays = [x["array"] for x in leaves if x.op is prims.CONSTANT]
+    for matrix in {x["matrix"] for x in leaves if x.op is prims.STORED}:
+        arrays.append(matrix.row_scales)
+        arrays += [x for block in matrix.blocks for x in (block.codes, block.scales, block.offsets)]
+    return [*{id(array): array for array in arrays if array is not None}.values()]

@@ -7,11 +7,11 @@ from collections import Counter
 
 import onnx
 
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered
 
 _VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
-_IN_PLACE = frozenset({"Relu", "Tanh", "Sigmoid", "Clip", "ScatterElements"})
-_SCRATCH = ""
+_IN_PLACE = frozenset({"Relu", "Tanh", "Clip", "Cast", "Softmax", "LogSoftmax", "ScatterElements"})
 
 
 def allocations(lowered: Lowered, *, in_place: bool) -> list[tuple[str, int | None]]:
@@ -26,7 +26,10 @@ def allocations(lowered: Lowered, *, in_place: bool) -> list[tuple[str, int | No
     events: list[tuple[str, int | None]] = []
     for node in lowered.nodes:
         source = buffers.get(node.input[0]) if node.input else None
-        overwrites = in_place and node.op_type in _IN_PLACE and source and pending[source] == 1
+        overwrites = in_place and source and pending[source] == 1 and _may_overwrite(node, lowered)
+        scratch = [(f"scratch {i}", size) for i, size in enumerate(_scratch(node, lowered))]
+        is_scratch_first = node.op_type == "Where"
+        events += scratch if is_scratch_first else []
         for name in node.output:
             if name in lowered.results:
                 continue
@@ -37,8 +40,8 @@ def allocations(lowered: Lowered, *, in_place: bool) -> list[tuple[str, int | No
                 buffers[name] = source
             if name in buffers:
                 pending[buffers[name]] += reads[name] + 1
-        if scratch := _scratch(node, lowered):
-            events += [(_SCRATCH, scratch), (_SCRATCH, None)]
+        events += [] if is_scratch_first else scratch
+        events += [(name, None) for name, _ in scratch]
         for buffer in (buffers[name] for name in (*node.input, *node.output) if name in buffers):
             pending[buffer] -= 1
             if not pending[buffer]:
@@ -46,9 +49,29 @@ def allocations(lowered: Lowered, *, in_place: bool) -> list[tuple[str, int | No
     return events
 
 
-def _scratch(node: onnx.NodeProto, lowered: Lowered) -> int:
-    """What a kernel takes for itself: a convolution may lay out the windows of one image."""
-    if node.op_type != "Conv":
-        return 0
-    weight, result = lowered.types[node.input[1]], lowered.types[node.output[0]]
-    return int(math.prod(weight.shape[1:]) * math.prod(result.shape[2:])) * result.dtype.itemsize
+def heap_scratch(lowered: Lowered) -> int:
+    """The most that a kernel takes outside the arena: a scatter copies its indices."""
+    scatters = (node for node in lowered.nodes if node.op_type == "ScatterElements")
+    return max((lowered.nbytes(node.input[1]) for node in scatters), default=0)
+
+
+def _may_overwrite(node: onnx.NodeProto, lowered: Lowered) -> bool:
+    if node.op_type not in _IN_PLACE:
+        return False
+    return lowered.nbytes(node.input[0]) == lowered.nbytes(node.output[0])
+
+
+def _scratch(node: onnx.NodeProto, lowered: Lowered) -> list[int]:
+    """The buffers that a kernel takes from the arena for itself."""
+    shapes = [lowered.types[name].shape for name in node.input if name]
+    result = lowered.types[node.output[0]]
+    match node.op_type:
+        case "Where":  # each branch where it is chosen
+            entries = [max(math.prod(shapes[0]), math.prod(shape)) for shape in shapes[1:]]
+        case "Conv":  # the windows of one image
+            entries = [math.prod(shapes[1][1:]) * math.prod(result.shape[2:])]
+        case "MatMulBnb4":  # the matrix, expanded
+            entries = [edit.attribute(node, "N", 0) * edit.attribute(node, "K", 0)]
+        case _:
+            entries = []
+    return [count * result.dtype.itemsize for count in entries]

@@ -9,7 +9,6 @@ _GRAIN = 256
 # A free chunk is handed out whole unless it is twice the size wanted, or this much larger.
 _MOST_SLACK = 128 << 20
 _FIRST_REGION = 1 << 20
-_FIRST_REGROWTH = 2 << 20
 _LARGEST_GROWTH = 1 << 30
 # Each region has a table with 8 bytes for each grain.
 _TABLE_SHARE = _GRAIN // 8
@@ -59,21 +58,14 @@ class Arena:
             self._remove(start, before)
         self._insert(start, end - start)
 
-    def replay(self, allocations: Iterable[tuple[str, int | None]]) -> None:
-        """Allocate each named size in turn. None frees what has that name."""
+    def replay(self, allocations: Iterable[tuple[str, int | None]], scale: float) -> None:
+        """Allocate `scale` times each named size in turn. None frees what has that name."""
         addresses = {}
         for name, size in allocations:
             if size is None:
                 self.free(addresses.pop(name))
             else:
-                addresses[name] = self.allocate(size)
-
-    def shrink(self) -> None:
-        """Give back every region but the first. They must be free."""
-        for region, size in enumerate(self._regions[1:], 1):
-            self._remove(region * _SPACING, size)
-        del self._regions[1:], self._written[1:]
-        self._growth = _FIRST_REGROWTH
+                addresses[name] = self.allocate(int(size * scale))
 
     def _extend(self, size: int) -> None:
         region = self._growth

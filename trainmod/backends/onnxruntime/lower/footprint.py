@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from trainmod.backends.onnxruntime.lower.allocations import allocations
+from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
 from trainmod.backends.onnxruntime.lower.arena import Arena
-from trainmod.backends.onnxruntime.lower.tensor_sizes import lower_with_sizes
+from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered, lower_with_sizes
 from trainmod.io.blob import MAP_ABOVE, SMALL
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
@@ -17,8 +17,9 @@ _SESSION = 1_500_000
 # A node in a session, and in the loaded file that sessions are cut from.
 _NODE_IN_SESSION = 3600
 _NODE_IN_FILE = 500
-# A kernel's own scratch shifts the tensors after it, so the arena is never quite as modelled.
+# Of two equal gaps the arena takes the lower, and where its regions lie is up to the system.
 _ARENA_MARGIN = 1.05
+_SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
 
 
 def memory_model() -> MemoryModel:
@@ -37,13 +38,20 @@ def _usage(job: Job) -> Usage:
     # Each input and constant costs a session about what a node does.
     entries = len(lowered.types)
     loaded = entries * _NODE_IN_FILE + job.copies * (_SESSION + entries * _NODE_IN_SESSION)
-    peak = 0
-    # Whether a node writes over its input depends on which shapes the runtime can infer.
-    for in_place in (True, False):
-        arena, run = Arena(), allocations(lowered, in_place=in_place)
-        arena.allocate(1)  # the inline constants
-        for _ in ("the first run", "a later one"):
-            arena.replay(run)
-            peak = max(peak, arena.resident)
-            arena.shrink()
-    return Usage(loaded, int(peak * _ARENA_MARGIN) + job.returned_bytes)
+    arena = max(_arena_sizes(lowered, is_dynamic=bool(job.bounds)))
+    return Usage(loaded, int(arena * _ARENA_MARGIN) + heap_scratch(lowered) + job.returned_bytes)
+
+
+def _arena_sizes(lowered: Lowered, *, is_dynamic: bool) -> Iterator[int]:
+    """What the arena comes to. With dynamic sizes that is less certain, so there are several.
+
+    The runtime works in place only where it can infer the shapes, and the tensors of a smaller
+    batch may fit the arena's regions worse than those of the largest.
+    """
+    for in_place in (True, False) if is_dynamic else (True,):
+        run = allocations(lowered, in_place=in_place)
+        for scale in _SMALLER_BATCHES if is_dynamic else (1,):
+            arena = Arena()
+            arena.allocate(1)  # the inline constants
+            arena.replay(run, scale)
+            yield arena.resident

@@ -11,6 +11,7 @@ import onnx
 
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.graphs import OPSET
+from trainmod.backends.onnxruntime.lower import stored
 from trainmod.backends.onnxruntime.lower.builder import Builder, Names
 from trainmod.backends.onnxruntime.lower.graph import lower_values
 from trainmod.ir import dims
@@ -60,7 +61,8 @@ class _SizingBuilder(Builder):
 def lower_with_sizes(job: Job) -> Lowered:
     """Lower `job`. ONNX infers the types of what a primitive makes on the way to its result."""
     b = _SizingBuilder(job)
-    names = lower_values(b, job.graph)
+    graph = stored.expand(job.graph)
+    names = lower_values(b, graph)
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
     types |= {name: TensorType(job.largest.shape(x), x.dtype) for x, name in names.items()}
@@ -75,7 +77,7 @@ def lower_with_sizes(job: Job) -> Lowered:
         if key not in inferred:
             inferred[key] = _infer(node, types, shapes)
         types.update(zip(node.output, inferred[key], strict=True))
-    results = {names[x] for x in job.graph.results}
+    results = {names[x] for x in graph.results}
     return Lowered(b.nodes, types, results, b.names.constants)
 
 
