@@ -46,6 +46,8 @@ class Trace:
     discarded: dict[str, Value] = field(default_factory=dict)
     # Each value that a tensor has held since the session began, in the order that it came to.
     order: list[Value] = field(default_factory=list)
+    # The positions in `order` where a checkpointed block ran again, with its number.
+    repeated: dict[int, int] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Value]:
@@ -126,6 +128,7 @@ class Session:
                 changes.check_ties()
                 call.findings.warnings.update(changes.warnings(self.snapshot.arrays))
         result.order = list(self.tracer.bindings.order)
+        result.repeated = dict(self.tracer.repeated)
         result.draws = self.tracer.draws[draws:]
         return result
 

@@ -24,6 +24,7 @@ from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.tracing import reading
 from trainmod.frontends.torch.tracing.aliases import Cell
 from trainmod.frontends.torch.tracing.bindings import Bindings
+from trainmod.frontends.torch.tracing.checkpointing import repeated_block
 from trainmod.frontends.torch.tracing.location import Location, frames_from, locate
 from trainmod.frontends.torch.tracing.results import ResultBinder
 from trainmod.ir import random
@@ -51,6 +52,8 @@ class Tracer(TorchDispatchMode):
         self.values_read: dict[str, Location] = {}
         # Every error that an operator raised. The model's code may have caught it and gone on.
         self.raised: list[tuple[Exception, Location]] = []
+        # The positions in `bindings.order` where a checkpointed block ran again, with its number.
+        self.repeated: dict[int, int] = {}
         # Each random operator that was called, and what it returned and then wrote to.
         self.draws: list[tuple[OpOverload, list[Value]]] = []
 
@@ -72,13 +75,16 @@ class Tracer(TorchDispatchMode):
         return locate(frames_from(sys._getframe()), self._module_names)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        is_outermost = not self._decomposing
+        is_outermost, start = not self._decomposing, len(self.bindings.order)
         try:
             return self._dispatch(func, args, kwargs or {})
         except Exception as error:
             if is_outermost:
                 self.raised.append((error, self.location()))
             raise
+        finally:
+            if is_outermost and (block := repeated_block(sys._getframe())) is not None:
+                self.repeated |= dict.fromkeys(range(start, len(self.bindings.order)), block)
 
     def _dispatch(self, op: OpOverload, args: Args, kwargs: Any) -> Any:
         ways = self._handling(op)
