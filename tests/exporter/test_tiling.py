@@ -111,3 +111,32 @@ STACKS = {
 def test_other_large_values_are_tiled(name, backend, tmp_path):
     model, x = STACKS[name]()
     check(model, [(x,)], tmp_path, backend, limit=25_000, within=26_000)
+
+
+@pytest.mark.thorough
+def test_batch_statistics_are_those_of_the_whole_batch(backend, tmp_path):
+    layers = nn.Linear(3, 90), nn.BatchNorm1d(7), nn.Tanh(), nn.LayerNorm(90), nn.Linear(90, 2)
+    model, x = tiled.Stack(*layers), torch.randn(16, 7, 3)
+    with tiled.load_tiled(model, (x,), tmp_path, backend, 9_000) as (module, before, after):
+        assert after < before / 2
+        assert not agreement.wrong_gradients(module, model, (x,))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_gives_a_nan_loss(bad, backend, tmp_path):
+    model, batch = tiled.Head(tiled.cross_entropy, "trained"), tiled.head_batch()
+    model.head.bias.data[150] = bad
+    assert model(*batch).isnan()
+    with tiled.load_tiled(model, batch, tmp_path, backend, 6_000) as (module, _, _):
+        assert np.isnan(module.execute_forward_backward("forward", batch)[0])
+
+
+@pytest.mark.thorough
+def test_a_sliced_head_is_stored_once(backend, tmp_path):
+    model = tiled.Stack(nn.Linear(2, 256), nn.Linear(256, 1000).requires_grad_(False))
+    model.append(nn.LogSoftmax(-1))
+    with tiled.load_tiled(model, (torch.randn(200, 2),), tmp_path, backend, 250_000) as loaded:
+        assert loaded[2] <= 250_000
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert size < 1.3 * model[1].weight.nbytes

@@ -106,7 +106,7 @@ class _Planner:
                 continue
             best = min(options, key=lambda option: self._cost(option, by_stage[option.stage]))
             needed.update(x for x, _ in best.sources)
-            loop = _loop_to_share(best, by_stage[best.stage])
+            loop = self._loop_to_share(best, by_stage[best.stage])
             if loop is None:
                 loop = Loop(best.exit.split.extent, best.length)
                 by_stage[best.stage].append(loop)
@@ -194,11 +194,16 @@ class _Planner:
         return (
             max(self._limit, largest_tile, *kept),
             sum(kept),
-            _loop_to_share(option, loops) is None,
+            self._loop_to_share(option, loops) is None,
             not dims.is_static(option.exit.split.extent),
             not any(self._skips_keys(x, split) for x, split in option.cone),
             dims.ceil_div(extent, option.length) * each_tile,
         )
+
+    def _loop_to_share(self, option: _Option, loops: Sequence[Loop]) -> Loop | None:
+        """The loop that already does some of the option's work. A mask in common is too little."""
+        work = [part for part in option.cone if part[0] in self._products] or option.cone
+        return next((loop for loop in loops if not loop.cone.keys().isdisjoint(work)), None)
 
     def _skips_keys(self, x: Value, split: Split) -> bool:
         """Whether `split` cuts the queries of a softmax, and the first sees only some keys."""
@@ -208,10 +213,6 @@ class _Planner:
 
 def _is_view(value: Value, operands: Sequence[Part]) -> bool:
     return value.op is prims.RESHAPE and operands[0][0] is value.inputs[0]
-
-
-def _loop_to_share(option: _Option, loops: Sequence[Loop]) -> Loop | None:
-    return next((loop for loop in loops if not loop.cone.keys().isdisjoint(option.cone)), None)
 
 
 def _factors_of_axes(large: Set[Value]) -> dict[Dim, list[tuple[Dim, Dim, Dim]]]:
