@@ -5,7 +5,8 @@ Cutting the tokens instead would read the whole head, and decode a quantised one
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections import Counter
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -37,14 +38,15 @@ class Statistics(NamedTuple):
     mixture: Value | None
 
     @staticmethod
-    def of(x: Value, head: Value | None = None, earlier: Statistics | None = None) -> Statistics:
-        """Those of `x`, together with the `earlier` classes."""
+    def of(operands: Sequence[Value], earlier: Statistics | None = None) -> Statistics:
+        """Those of the logits and the head, if any, together with the `earlier` classes."""
+        x, *head = operands
         # A tile may hold only classes that are masked with -inf, and must then add 0, not NaN.
         least = _LOWEST if earlier is None else earlier.maximum
         maximum = ops.maximum(ops.reduce(prims.AMAX, x, [-1]), least)
         weights = ops.exp(x - maximum)
         total = ops.reduce(prims.SUM, weights, [-1])
-        mixture = None if head is None else ops.matmul(weights, head)
+        mixture = ops.matmul(weights, head[0]) if head else None
         if earlier is None:
             return Statistics(maximum, total, mixture)
         decay = ops.exp(earlier.maximum - maximum)
@@ -68,12 +70,12 @@ class Statistics(NamedTuple):
 def separate_statistics(graph: Graph, large: Set[Value]) -> Graph:
     """Write each softmax of a head's `large` logits as element-wise work and `STATISTICS`."""
     logits, uses = _logits(graph, large), graph.uses()
-    gradients: dict[Value, Value] = {}
-    for value in graph:
-        log_softmax = _loss_gradient(value)
-        if log_softmax is not None and log_softmax in logits and uses[value.inputs[0]] == 1:
-            gradients[value] = log_softmax
-    heads = {log_softmax: x.inputs[1] for x, log_softmax in gradients.items()}
+    gradients = {
+        value: found
+        for value in graph
+        if (found := _loss_gradient(value, uses)) and found.log_softmax in logits
+    }
+    heads = {found.log_softmax: value.inputs[1] for value, found in gradients.items()}
     # For each old log-softmax, its new logits and their statistics.
     parts: dict[Value, tuple[Value, Statistics]] = {}
 
@@ -90,12 +92,10 @@ def separate_statistics(graph: Graph, large: Set[Value]) -> Graph:
                 x, statistics = parts[old.inputs[0]]
                 if axis == x.rank - 1:  # picking first saves a pass over the classes
                     return _log_softmax(ops.gather(x, index, axis), statistics)
-            case Value(prims.MATMUL, [scatter, head]) if old in gradients:
-                dense, labels, source = scatter.inputs
-                _, (_, total, mixture) = parts[gradients[old]]
-                rows = ops.take(head, ops.reshape(labels, (-1,)), 0)
-                if heads[gradients[old]] is head:
-                    return dense.inputs[1] / total * mixture + source * rows
+            case Value(prims.MATMUL, [gradient, head]) if old in gradients:
+                log_softmax, moves = gradients[old]
+                if heads[log_softmax] is head:
+                    return _times_head(gradient, moves, head, parts[log_softmax][1])
         return None
 
     return graph.rewrite(rule) if logits else graph
@@ -118,23 +118,62 @@ def _log_softmax(x: Value, statistics: Statistics) -> Value:
     return x - statistics.maximum - ops.log(statistics.total)
 
 
-def _loss_gradient(value: Value) -> Value | None:
-    """The log-softmax, if `value` is a cross-entropy's gradient times a head that is a leaf.
+class _LossGradient(NamedTuple):
+    """A cross-entropy's gradient, after some `moves` that treat all classes alike."""
 
-    That is a mixture of the head's rows plus the labels' rows, so it needs no pass of its own.
-    """
-    match value:
+    log_softmax: Value
+    moves: int
+
+
+def _loss_gradient(value: Value, uses: Counter[Value]) -> _LossGradient | None:
+    """The left operand, if `value` is such a gradient's only use, a product with a plain head."""
+    if value.op is not prims.MATMUL or value["transpose_a"] or value["transpose_b"]:
+        return None
+    (x, head), moves = value.inputs, 0
+    while uses[x] == 1 and _is_move(x):
+        x, moves = x.inputs[0], moves + 1
+    match x:
         case Value(
-            prims.MATMUL,
-            [Value(prims.SCATTER, [dense, Value(shape=(_, 1)), _], {"axis": 1, "add": True}), head],
-            {"transpose_a": False, "transpose_b": False},
-        ) if not head.inputs:
-            match dense:
-                case Value(prims.MUL, [Value(prims.EXP, [x]), Value(shape=(_, 1))]):
-                    return x if x.op is prims.LOG_SOFTMAX and x.shape == dense.shape else None
+            prims.SCATTER,
+            [
+                Value(prims.MUL, [Value(prims.EXP, [Value(prims.LOG_SOFTMAX) as y]), factor]),
+                Value(shape=(rows, 1)),
+                _,
+            ],
+            {"axis": 1, "add": True},
+        ) if uses[x] == 1 and y.shape == x.shape and factor.shape == (rows, 1):
+            return None if head.inputs or head.rank != 2 else _LossGradient(y, moves)
     return None
+
+
+def _is_move(value: Value) -> bool:
+    """Whether `value` only regroups or scales its operand's rows, or adds rows of zeros."""
+    match value:
+        case Value(prims.RESHAPE, [x]):
+            return x.shape[-1:] == value.shape[-1:]
+        case Value(prims.PAD, _, {"pads": (*_, (0, 0)), "value": 0}):
+            return True
+        case Value(prims.MUL | prims.DIV, [x, Value(scalar=float())]):
+            return x.shape == value.shape
+    return False
+
+
+def _times_head(gradient: Value, moves: int, head: Value, statistics: Statistics) -> Value:
+    """`gradient @ head`: a mixture of the head's rows and the labels', so it needs no pass."""
+    if moves:
+        x = _times_head(gradient.inputs[0], moves - 1, head, statistics)
+        if gradient.op is prims.RESHAPE:
+            return ops.reshape(x, (*gradient.shape[:-1], head.shape[1]))
+        return gradient.with_inputs([x, *gradient.inputs[1:]])
+    dense, labels, source = gradient.inputs
+    rows = ops.take(head, ops.reshape(labels, (-1,)), 0)
+    return dense.inputs[1] / statistics.total * statistics.mixture + source * rows
 
 
 def expand_statistics(graph: Graph) -> Graph:
     """Write the `STATISTICS` that are not cut along their classes in the IR's own primitives."""
-    return graph.replace(lambda x: Statistics.of(*x.inputs).pack() if x.op is STATISTICS else None)
+
+    def rule(value: Value) -> Value | None:
+        return Statistics.of(value.inputs).pack() if value.op is STATISTICS else None
+
+    return graph.replace(rule)

@@ -22,8 +22,8 @@ from trainmod.passes.tiling.masks import Masks
 from trainmod.passes.tiling.splits import Part, Sizes, Split, reshaped
 
 _MOST_TILES = 128
-# How many loops may compute one product, and the average large value.
-_MOST_PRODUCT_REPEATS = 4
+# How many loops may compute one product, and the average large value. A batch norm takes five.
+_MOST_PRODUCT_REPEATS = 5
 _MOST_REPEATS = 8
 _PRODUCTS = (prims.MATMUL, prims.CONV)
 

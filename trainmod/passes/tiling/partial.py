@@ -62,8 +62,7 @@ class Total:
         value, x = self._value, inputs[0]
         match value.op, self._kept:
             case heads.STATISTICS, _:
-                head = inputs[1] if len(inputs) > 1 else None
-                self._statistics = heads.Statistics.of(x, head, self._statistics)
+                self._statistics = heads.Statistics.of(inputs, self._statistics)
                 return self._statistics.values()
             case prims.ARGMAX, _:
                 index = value.with_inputs(inputs)
