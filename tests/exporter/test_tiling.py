@@ -133,6 +133,27 @@ def test_a_logit_that_is_not_finite_gives_a_nan_loss(bad, backend, tmp_path):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_quantised_head_gives_the_same_step_in_slices(quantize, backend, tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.body = nn.Embedding(2500, 32).requires_grad_(False), nn.Linear(32, 32)
+
+        def forward(self, ids):
+            return tiled.cross_entropy(self.body(self.table(ids)) @ self.table.weight.T, ids)
+
+    model, batch, steps = Model(), (torch.randint(2500, (2, 10)),), []
+    for limit in (200_000, 90_000):
+        with tiled.load_tiled(model, batch, tmp_path, backend, limit, quantize=quantize) as loaded:
+            module, _, largest = loaded
+            assert limit / 2 < largest <= limit
+            (loss,) = module.execute_forward_backward("forward", batch)
+            steps.append(np.append(module.named_gradients()["body.weight"], loss))
+    np.testing.assert_allclose(*steps, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.thorough
 def test_a_sliced_head_is_stored_once(backend, tmp_path):
     model = tiled.Stack(nn.Linear(2, 256), nn.Linear(256, 1000).requires_grad_(False))
     model.append(nn.LogSoftmax(-1))

@@ -19,15 +19,20 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.passes.tiling import parallel, partial
 from trainmod.passes.tiling.masks import Masks
-from trainmod.passes.tiling.splits import Part, Sizes, Split, reshaped
+from trainmod.passes.tiling.splits import Part, Sizes, Split, can_cut, reshaped
 
 _MOST_TILES = 128
 # How many loops may compute one product, and the average large value. A batch norm takes five.
 _MOST_PRODUCT_REPEATS = 5
 _MOST_REPEATS = 8
+# A stored matrix is decoded fastest in runs of this many rows.
+_STORED_ROWS = 1024
 _PRODUCTS = (prims.MATMUL, prims.CONV)
 
 Cone = dict[tuple[Value, Split], Sequence[Part]]
+# Whether a cone has a product, and a bit for each exit that must come before it. A cone with a
+# product counts only the exits of others like it, since the rest are cheap to run early.
+Stage = tuple[bool, int]
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,12 @@ class Loop:
 
 @dataclass(frozen=True)
 class _Option:
-    """One way to tile an exit. `stage` has a bit for each other exit that must come before it."""
+    """One way to tile an exit. Options of one `stage` can run at one time."""
 
     exit: Exit
     cone: Cone
     sources: Set[Part]
-    stage: int
+    stage: Stage
     length: int
 
 
@@ -89,12 +94,14 @@ class _Planner:
         self._operands = functools.cache(parallel.operands)
         self._masks = Masks(graph)
         self._stages: dict[Value, int] = {}
+        self._costly_stages: dict[Value, int] = {}
 
     def plan(self) -> tuple[list[Loop], set[Value]]:
         """Give each exit a loop, last first. Also return the large values that are needed whole."""
         tiled = self._large - self.whole
-        self._stages = _stages(self._graph, tiled)
-        by_stage: dict[int, list[Loop]] = defaultdict(list)
+        self._stages = _stages(self._graph, tiled, tiled)
+        self._costly_stages = _stages(self._graph, tiled, self._products.keys() & tiled)
+        by_stage: dict[Stage, list[Loop]] = defaultdict(list)
         repeats: Counter[Value] = Counter()
         needed = set(self._graph.results)
         for value in reversed(self._graph.schedule):
@@ -128,16 +135,24 @@ class _Planner:
     def _options(self, value: Value, tiled: Set[Value]) -> Iterator[_Option]:
         for exit_ in self._exits(value):
             cone, sources = self._cone(exit_, tiled)
-            if any(x in tiled and not _is_view(x, cone[x, split]) for x, split in cone):
-                stage = functools.reduce(int.__or__, (self._stages[x] for x, _ in sources), 0)
+            shrinks = any(x in tiled and not _is_view(x, cone[x, split]) for x, split in cone)
+            if shrinks and all(can_cut(x, split) for x, split in sources if split):
                 length = self._length(exit_.split.extent, [*cone, *sources])
-                yield _Option(exit_, cone, sources, stage, length)
+                yield _Option(exit_, cone, sources, self._stage(cone, sources), length)
+
+    def _stage(self, cone: Cone, sources: Set[Part]) -> Stage:
+        has_product = any(x in self._products for x, _ in cone)
+        stages = self._costly_stages if has_product else self._stages
+        return has_product, functools.reduce(int.__or__, (stages[x] for x, _ in sources), 0)
 
     def _length(self, extent: Dim, parts: Sequence[Part]) -> int:
         """The length of the fewest even tiles that keep each of `parts` under the limit."""
         size = self._sizes.greatest(extent)
-        largest = max(self._sizes.nbytes(x) for x, split in parts if split)
+        cut = [x for x, split in parts if split]
+        largest = max(self._sizes.nbytes(x) for x in cut if x.op is not prims.STORED)
         longest = max(self._limit * size // largest, dims.ceil_div(size, _MOST_TILES))
+        if longest >= _STORED_ROWS and any(x.op is prims.STORED for x in cut):
+            return int(longest - longest % _STORED_ROWS)
         return int(dims.ceil_div(size, dims.ceil_div(size, longest)))
 
     def _exits(self, value: Value) -> Iterator[Exit]:
@@ -239,13 +254,13 @@ def _products_behind(graph: Graph, large: Set[Value]) -> dict[Value, frozenset[V
     return found
 
 
-def _stages(graph: Graph, tiled: Set[Value]) -> dict[Value, int]:
-    """For each value, a bit for each possible exit that it is, or is computed from."""
+def _stages(graph: Graph, tiled: Set[Value], read: Set[Value]) -> dict[Value, int]:
+    """For each value, a bit for each exit reading `read` that it is, or is computed from."""
     stages: dict[Value, int] = {}
     bit = 1
     for value in graph:
         stages[value] = functools.reduce(int.__or__, (stages[x] for x in value.inputs), 0)
-        if value not in tiled and not tiled.isdisjoint(value.inputs):
+        if value not in tiled and not read.isdisjoint(value.inputs):
             stages[value] |= bit
             bit <<= 1
     return stages

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import sympy
 
 from trainmod.ir import dims, ops
+from trainmod.ir import primitives as prims
 from trainmod.ir.dims import Dim, Shape
 from trainmod.ir.intervals import Interval, interval_of
 from trainmod.ir.primitive import with_size
@@ -132,9 +133,16 @@ def reshaped(split: Split, old: Shape, new: Shape) -> Split | None:
     return None
 
 
+def can_cut(x: Value, split: Split) -> bool:
+    """A stored matrix has to be decoded whole for anything but a fixed range of its rows."""
+    return x.op is not prims.STORED or (split.axis == 0 and split.is_plain)
+
+
 def cut(x: Value, split: Split, tile: Tile) -> Value:
     """One tile of `x`."""
     axis, outer, extent, inner = split
+    if x.op is prims.STORED:
+        return Value(x.op, matrix=x["matrix"], start=x["start"] + tile.start, count=tile.count)
     if outer == 1:
         return ops.slice_(x, axis, tile.start * inner, tile.count * inner)
     part = ops.slice_(_unmerged(x, split, extent), axis + 1, tile.start * inner, tile.count * inner)
