@@ -1,0 +1,1 @@
+"""Python code that reads values: sizes of selections, checks, and branches with two ways."""
