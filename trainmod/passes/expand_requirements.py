@@ -1,4 +1,4 @@
-"""Write each check of the model's as an index that is out of range, on which every runtime fails."""
+"""Write each of the model's checks as an index out of range, on which every runtime fails."""
 
 from __future__ import annotations
 
