@@ -12,7 +12,9 @@ from trainmod.arrays import Array
 from trainmod.backends.table import Backend
 from trainmod.errors import ExportError
 from trainmod.ir import dims
+from trainmod.ir import primitives as prims
 from trainmod.ir.index_ranges import index_ranges
+from trainmod.ir.outputs import output_shape
 from trainmod.ir.program import JointMethod, Program
 from trainmod.ir.size_conditions import size_conditions
 from trainmod.ir.traced import SizeFacts, TracedMethod, TracedProgram
@@ -91,12 +93,18 @@ def _describe(
         symbols=bounds,
         conditions=tuple(dict.fromkeys(conditions)),
         index_ranges=index_ranges(step_results, eval_results),
+        checks=_checks(traced.graphs),
     )
+
+
+def _checks(traced: JointMethod) -> tuple[str, ...]:
+    values = (*traced.training, *traced.evaluation)
+    return tuple(dict.fromkeys(x["message"] for x in values if x.op is prims.REQUIRE))
 
 
 def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
     return tuple(
-        Port(name, tuple(map(dims.to_extent, value.shape)), value.dtype.name)
+        Port(name, tuple(map(dims.to_extent, output_shape(value, name))), value.dtype.name)
         for name, value in zip(names, values, strict=True)
     )
 

@@ -182,6 +182,10 @@ def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: float = 0) -> 
     return pad(x, pads, value)
 
 
+def trim(x: Value, count: Value, axis: int) -> Value:
+    return Value(prims.TRIM, [x, count], axis=axis)
+
+
 def check(index: Value, size: Dim) -> Value:
     """`index` as int64. The run fails unless all of it is in [0, size)."""
     return Value(prims.CHECK, [cast(index, INT)], size=dims.dim(size))

@@ -288,6 +288,15 @@ PAD = _row(
     _pad,
     lambda x, pads, value: np.pad(x, pads, constant_values=value),
 )
+# The first entries along `axis`, as many as the scalar says. Its shape is the most that it can be,
+# so it is only ever a result, or the operand of another `trim`.
+TRIM = _row(
+    "trim",
+    [ANY, INTS],
+    ["axis"],
+    like_first,
+    lambda x, count, axis: x.take(np.arange(min(count, x.shape[axis])), axis),
+)
 
 
 # Indexing
@@ -391,6 +400,14 @@ PLACEHOLDERS = frozenset(
             ["kernel", "stride", "padding", "dilation"],
             lambda gradient, x, **_: like_first(x),
             kernels.max_pool_gradient,
+        ),
+        # An integer 0, if the scalar is true. If not, the run fails, and `message` says why.
+        REQUIRE := _row(
+            "require",
+            [BOOLS],
+            ["message"],
+            lambda holds, message: TensorType((), INT),
+            lambda holds, message: _checked(np.asarray(not holds, INT), 1),
         ),
         # The result of an operator that cannot be exported: an error only if something needs it.
         REFUSED := _row("refused", [], ["shape", "dtype", "why"], declared, None),

@@ -71,6 +71,14 @@ class MethodManifest:
     # Relations between the symbols that the traced code relied on.
     conditions: tuple[Extent, ...]
     index_ranges: tuple[IndexRange, ...]
+    # The messages of the checks that the graphs make of a batch's values.
+    checks: tuple[str, ...] = ()
+
+    @property
+    def trims_outputs(self) -> bool:
+        """Whether an output has a size that depends on values: a symbol that no input has."""
+        sizes = (size for port in self.outputs + self.eval_outputs for size in port.shape)
+        return any(isinstance(size, str) and size not in self.symbols for size in sizes)
 
     @property
     def trains(self) -> bool:
@@ -113,7 +121,8 @@ def _version(manifest: Manifest) -> int:
     """The oldest version that can hold `manifest`."""
     methods = manifest.methods.values()
     has_new_fields = any(_written(x).keys() & _optional(x) for x in (manifest, *methods))
-    return 2 if has_new_fields or not all(method.trains for method in methods) else 1
+    has_new_methods = any(method.trims_outputs or not method.trains for method in methods)
+    return 2 if has_new_fields or has_new_methods else 1
 
 
 def _optional(record: Any) -> set[str]:
@@ -268,6 +277,7 @@ def _method(value: object) -> MethodManifest:
         symbols=_table(_bounds),
         conditions=_list(_extent),
         index_ranges=_list(_index_range),
+        checks=_list(_text),
     )
 
 

@@ -11,6 +11,7 @@ from trainmod.passes.absorb_scale_and_shift import absorb_scale_and_shift
 from trainmod.passes.checked import observe
 from trainmod.passes.expand_draws import expand_draws
 from trainmod.passes.expand_image_operators import expand_image_operators
+from trainmod.passes.expand_requirements import expand_requirements
 from trainmod.passes.expand_row_sums import expand_row_sums
 from trainmod.passes.fold_constants import fold_constants
 from trainmod.passes.group_small_factors import group_small_factors
@@ -36,7 +37,7 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
     """Run the passes on every graph of a program, to make each ready for a lowering."""
     for graph in graphs:
         observe("trace", graph)
-    early = [expand_draws, simplify, absorb_scale_and_shift, pool_first]
+    early = [expand_draws, expand_requirements, simplify, absorb_scale_and_shift, pool_first]
     if target.channels_last:
         early.append(prefer_channels_last)
     late = [

@@ -283,6 +283,8 @@ def rebound_apply(x: Any) -> Function | None:
 # Each raises unless its first argument holds, and makes that a condition on the sizes.
 check = torch._check
 check_index = torch._check_index
+# This one takes a tensor, and is checked when the graph runs.
+check_tensor = torch._assert_async
 
 # Where a question about sizes passes on its way to the table of symbols, and which of the
 # functions there are checks.
@@ -318,7 +320,30 @@ def first_formula(size: Any) -> Any:
 
 def hint(size: Any) -> Any:
     """The value of `size` at the traced sizes, or None if it depends on data."""
-    return size.node.hint
+    return _hint(size.node)
+
+
+def _hint(node: Any) -> Any:
+    if node.hint is not None or reads_data(node.expr):
+        return node.hint
+    # It was made from a count, which has since turned out to equal a size of the inputs.
+    return node.pytype(node.shape_env._maybe_evaluate_static(node.expr, compute_hint=True))
+
+
+def reads_data(formula: Any) -> bool:
+    """Whether there is a count in `formula`: a number that was read from a tensor."""
+    return bool(symbolic_shapes.free_unbacked_symbols(formula))
+
+
+def is_decomposition(frame: FrameType) -> bool:
+    """Whether `frame` is in torch's Python form of an operator."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(("torch._refs", "torch._decomp", "torch._prims"))
+
+
+def check_message(frame: FrameType) -> Function | None:
+    """If `frame` is that of `torch._check` or its kin, what gives the message of its error."""
+    return frame.f_locals["message"] if frame.f_code is torch._check_with.__code__ else None
 
 
 def symbol_table(size: Any) -> Any:
@@ -336,7 +361,7 @@ def fix(size: Any) -> None:
 
 
 class SymbolTable(symbolic_shapes.ShapeEnv):
-    """Torch's table of symbols, with two hooks: `answer` and `on_elimination`.
+    """Torch's table of symbols, with the hooks `answer`, `answer_on_data` and `on_elimination`.
 
     Of what it inherits, we use `guards`, `replacements`, `replace` and `suppress_guards`.
     """
@@ -346,6 +371,10 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
 
     def answer(self, question: Any, traced: Any, default: bool | None) -> bool | None:
         """Answer a question about sizes, or return None to make its `traced` value a condition."""
+        raise NotImplementedError
+
+    def answer_on_data(self, question: Any, default: bool | None) -> int:
+        """Answer a question that has a count in it, with a bool or a size."""
         raise NotImplementedError
 
     def on_elimination(self, symbol: sympy.Symbol) -> None:
@@ -361,6 +390,18 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
         self.constrain_symbol_range(symbol, least, greatest)
         return symbol, size
 
+    def new_count(self, *, signed: bool) -> torch.SymInt:
+        """A size that has no traced value."""
+        with self.ignore_fresh_unbacked_symbols():
+            size: torch.SymInt = self.create_unbacked_symint()
+        if not signed:
+            self._constrain_range_for_size(size.node.expr)
+        return size
+
+    def equate(self, count: sympy.Symbol, formula: Any) -> None:
+        """Write `formula` for `count` from now on."""
+        super()._set_replacement(count, formula, "equated")
+
     def assume(self, question: torch.SymBool) -> bool:
         """The traced value of `question`, which becomes a condition. `answer` is not asked."""
         return bool(super().evaluate_sym_node(question.node))
@@ -371,13 +412,24 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
         return self._maybe_evaluate_static(fact, var_to_range=ranges) is sympy.true
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        question, traced = sym_node.expr, sym_node.hint
-        if traced is not None and question.free_symbols and not self._suppress_guards_tls():
+        question, traced = sym_node.expr, _hint(sym_node)
+        if traced is None:
+            return sympy.sympify(self.answer_on_data(question, kwargs.get("fallback_value")))
+        if question.free_symbols and not self._suppress_guards_tls():
             # The other parameters differ between releases, but this one is always passed by name.
             answer = self.answer(question, traced, kwargs.get("fallback_value"))
             if answer is not None:
                 return sympy.true if answer else sympy.false
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        if reads_data(orig_expr):
+            return bool(self.answer_on_data(orig_expr, None))
+        return super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
+
+    def is_probing(self) -> bool:
+        """Whether an answer now only picks a kernel or strides, as `suppress_guards` says."""
+        return bool(self._suppress_guards_tls())
 
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
         self.on_elimination(a)
@@ -400,6 +452,7 @@ DETECT_CAUSAL_MASK = Attribute(transformer, "_detect_is_causal_mask")
 CHUNKED_LOSS = Attribute(linear_cross_entropy, "_linear_cross_entropy_batch_chunked")
 CHUNKED_LOSS_UNREDUCED = Attribute(linear_cross_entropy, f"{CHUNKED_LOSS.name}_no_reduction")
 VALIDATES_DISTRIBUTIONS = Attribute(Distribution, "_validate_args")
+VALIDATE_SAMPLE = Attribute(Distribution, "_validate_sample")
 ATTENTION_FAST_PATH = Attribute(torch.backends.mha, "_is_fastpath_enabled")
 
 

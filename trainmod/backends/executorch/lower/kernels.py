@@ -38,6 +38,13 @@ class Kernel:
     in_place: bool = False
 
 
+@dataclass(frozen=True)
+class Item:
+    """An argument that is the number in a scalar tensor."""
+
+    scalar: Value
+
+
 # Not its square root, which gives NaN for infinity, its sine, which is poor for large angles, or
 # its logarithm, which is poor near 1.
 _UNARY_NODES = {
@@ -233,6 +240,8 @@ def _kernel(value: Value) -> Kernel:
             axis, start, step = attrs["axis"], attrs["start"], attrs["step"]
             end = dims.dim(start + value.shape[axis] * step)
             return Kernel("slice_copy.Tensor_out", (x, axis, start, end, step))
+        case prims.TRIM, [x, count]:
+            return Kernel("slice_copy.Tensor_out", (x, attrs["axis"], 0, Item(count), 1))
         case prims.CONCAT, xs:
             return Kernel("cat.out", (list(xs), attrs["axis"]))
         case prims.PAD, [x]:

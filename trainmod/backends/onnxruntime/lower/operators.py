@@ -120,6 +120,9 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             befores, afters = zip(*value["pads"], strict=True)
             pads = b.vector(*befores, *afters)
             return b.node("Pad", x, pads, b.literal(value["value"], value.dtype))
+        case prims.TRIM, [x, count]:
+            end = b.node("Unsqueeze", count, b.vector(0))
+            return b.node("Slice", x, b.vector(0), end, b.vector(value["axis"]))
         case prims.CHECK, [index]:
             return _check(b, index, value["size"])
         case prims.TAKE, _:
