@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
-from torch.export import Dim
+from torch.export import Dim, ShapesCollection
 
 import trainmod
 from tests.support import SUFFIXES
@@ -88,6 +88,19 @@ def test_a_mask_spans_the_cache_and_a_window_slides_over_it(tmp_path):
     )
     with trainmod.load(path) as module:
         assert_decodes(module, model, empty_cache(module, "decode"), with_mask=True)
+
+
+def test_a_collection_of_shapes_reaches_into_a_cache(tmp_path):
+    model, ids, rows = language_model(), IDS.repeat(2, 1), Dim("rows", max=3)
+    example = {"input_ids": ids[:, 2:5], "cache": model(ids[:, :2]).cache}
+    shapes, (layer,) = ShapesCollection(), example["cache"].layers
+    shapes[example["input_ids"]] = {0: rows, 1: TOKENS}
+    shapes[layer.keys] = shapes[layer.values] = {0: rows, 2: Dim.DYNAMIC}
+    methods, examples = {"decode": model}, {"decode": example}
+    path = export(tmp_path / "m.onnx", model, methods, examples, dynamic_shapes={"decode": shapes})
+    with trainmod.load(path) as module:
+        cache = dict.fromkeys(empty_cache(module, "decode"), np.zeros((1, 2, 0, 4)))
+        assert_decodes(module, model, cache)
 
 
 class Step(nn.Module):

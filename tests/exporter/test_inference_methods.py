@@ -189,6 +189,72 @@ def test_a_copy_shares_by_name_unless_it_is_frozen(is_frozen, tmp_path):
         assert_predicts(module.predict("copy", batch), followed, batch)
 
 
+class Masked(Attend):
+    def forward(self, x, keys, values, mask):
+        query = self.project(x)
+        keys, values = torch.cat([keys, query]), torch.cat([values, -query])
+        return (torch.softmax(query @ keys.T, -1) * mask) @ values
+
+
+PAST, NEW = Dim("past", max=8), Dim("new", max=4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("past", "shapes"),
+    [
+        (0, (None, {0: PAST}, {0: PAST}, {0: PAST + 1})),
+        (0, ({0: NEW}, {0: PAST}, {0: PAST}, {0: Dim("total", max=12)})),
+        (3, ({0: NEW}, {0: PAST}, {0: PAST}, {0: Dim("total", max=12)})),
+    ],
+)
+def test_sizes_that_are_tied_to_an_empty_one(past, shapes, tmp_path):
+    def inputs(past):
+        return torch.randn(1, 4), torch.randn(past, 3), torch.randn(past, 3), torch.rand(past + 1)
+
+    modules, examples = methods()
+    step = Masked(modules["forward"])
+    path = trainmod.export(
+        {"forward": modules["forward"], "step": step},
+        {"forward": examples["forward"], "step": inputs(past)},
+        tmp_path / "m.onnx",
+        inference_methods=("step",),
+        dynamic_shapes={"step": shapes},
+    )
+    with trainmod.load(path) as module:
+        for batch in map(inputs, (0, 1, 5)):
+            assert_predicts(module.predict("step", batch), step, batch)
+
+
+class Odd(Attend):
+    def forward(self, x):
+        dropped = nn.functional.dropout(x, 0.5, training=True)
+        return x, x[:, :0], x.sum(), x.softmax(1).cumsum(1), self.project(x), dropped
+
+
+class NoInputs(Attend):
+    def forward(self):
+        return self.project.weight
+
+
+@pytest.mark.thorough
+@pytest.mark.once_a_lowering
+def test_any_dimension_may_be_empty(backend, tmp_path):
+    modules, examples = methods()
+    odd, model = Odd(modules["forward"]), modules["forward"].eval()
+    path = trainmod.export(
+        {"forward": model, "odd": odd, "no_inputs": NoInputs(model)},
+        {"forward": examples["forward"], "odd": (torch.randn(2, 3, 4),), "no_inputs": ()},
+        tmp_path / f"model{SUFFIXES[backend]}",
+        inference_methods=("odd", "no_inputs"),
+        dynamic_shapes={"odd": ({0: NEW, 1: PAST},)},
+    )
+    with trainmod.load(path) as module:
+        assert_predicts(module.predict("no_inputs", ()), NoInputs(model), ())
+        for x in (torch.zeros(0, 0, 4), torch.zeros(2, 0, 4), torch.zeros(0, 2, 4)):
+            assert_predicts(module.predict("odd", (x,)), odd, (x,))
+
+
 class Branching(Attend):
     def forward(self, x, past):
         return self.project(x) + (past.sum(0) if len(past) else 1)

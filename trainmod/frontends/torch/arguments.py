@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export.dynamic_shapes import AdditionalInputs, ShapesCollection
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import caches
@@ -106,6 +107,11 @@ def _one_method(
     trains: bool,
 ) -> MethodArguments:
     captured = _names("capture", capture) or ()
+    name_arguments(model, example_inputs)  # which checks them
+    if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
+        plain = mapped(lambda cache: caches.tensors(cache) or None, example_inputs, caches.is_cache)
+        args, kwargs = ((), plain) if isinstance(plain, Mapping) else (tuple(plain), {})
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     if not trains:
         example_inputs = _with_shaped_caches(model, example_inputs)
     return MethodArguments(
@@ -119,7 +125,6 @@ def _one_method(
 
 def _with_shaped_caches(model: nn.Module, example_inputs: Any) -> Any:
     """The example, in which each new cache has the tensors that a call gives it, at length 0."""
-    name_arguments(model, example_inputs)  # which checks them
     example = mapped(caches.detached, example_inputs, caches.is_cache)
     if not any(caches.is_unshaped(x.value) for x in leaves(example, "", is_leaf=caches.is_cache)):
         return example

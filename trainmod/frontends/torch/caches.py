@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.export import Dim
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.containers import children
 
 # Keys and values are [batch, heads, length, head size].
 _LENGTH = 2
@@ -117,16 +119,34 @@ def shapes(cache: Any, name: str, given: Any, batch: Any) -> dict[str, Any]:
 
     With none given, the length is dynamic, and the first dimension is `batch`.
     """
-    names = list(tensors(cache))
-    if given is None:
-        given = {0: batch, _LENGTH: Dim(length_name(name), min=0)}
+    given = {0: batch, _LENGTH: Dim.DYNAMIC} if given is None else given
+    entries = _by_tensor(list(tensors(cache)), name, given)
+    return {
+        part: entry if part.startswith(_CROSS) else _with_one_length(entry, name)
+        for part, entry in entries.items()
+    }
+
+
+def _with_one_length(entry: Any, name: str) -> Any:
+    """`entry`, with one Dim for all the layers where `Dim.DYNAMIC` would give each its own."""
+    axes = _axes(entry)
+    length = axes.get(_LENGTH)
+    if not isinstance(length, compat.DimHint) or length.type == compat.DimHintType.STATIC:
+        return entry
+    return axes | {_LENGTH: Dim(length_name(name), min=length.min, max=length.max)}
+
+
+def _axes(entry: Any) -> dict[Any, Any]:
+    return {_LENGTH if axis == -2 else axis: dim for axis, dim in (children(entry) or {}).items()}
+
+
+def _by_tensor(names: list[str], name: str, given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping) and given.keys() <= set(names):
         return {part: given.get(part) for part in names}
     entries = list(_entries(given))
     if len(entries) == 1:
         # Cross-attention's keys are the encoder's, and do not grow.
-        axes = entries[0] if isinstance(entries[0], Mapping) else dict(enumerate(entries[0] or ()))
-        crossed = {axis: dim for axis, dim in axes.items() if axis not in (_LENGTH, -2)}
+        crossed = _axes(entries[0]) | {_LENGTH: None}
         return {part: crossed if part.startswith(_CROSS) else entries[0] for part in names}
     if 2 * len(entries) == len(names):
         entries = [entry for entry in entries for _ in ("key", "value")]

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export.dynamic_shapes import AdditionalInputs, ShapesCollection
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import caches
@@ -91,9 +90,6 @@ class Call:
 
     def _specs(self, dynamic_shapes: Any) -> dict[str, Any]:
         names = list(self.arguments)
-        if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
-            args, kwargs = self._split(mapped(caches.tensors, self.arguments, caches.is_cache))
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, args, kwargs)
         if dynamic_shapes is None:
             return {}
         if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(names):
