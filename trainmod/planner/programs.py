@@ -14,11 +14,13 @@ from trainmod.planner import Job, MemoryModel, plan
 _BYTES_A_WEIGHT = 4000
 
 
-def plan_program(program: Program, model: MemoryModel, max_memory: int | None) -> Program:
+def plan_program(
+    program: Program, model: MemoryModel, max_memory: int | None, reserved: int = 0
+) -> Program:
     """`program` with graphs that fit `max_memory`, and a manifest that gives their peak."""
     described = program.manifest.methods
     jobs = [job for name, x in program.methods.items() for job in _jobs(x, described[name])]
-    planned = plan(jobs, model, _state_bytes(program), max_memory)
+    planned = plan(jobs, model, _state_bytes(program) + reserved, max_memory)
     graphs = iter(planned.graphs)
     methods = {
         name: dataclasses.replace(
