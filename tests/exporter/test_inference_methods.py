@@ -103,7 +103,7 @@ def assert_predicts(outputs, model, inputs):
     expected = expected.values() if isinstance(expected, dict) else expected
     expected = [expected] if isinstance(expected, torch.Tensor) else expected
     for ours, theirs in zip(outputs, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-4, atol=1e-5, strict=True)
+        np.testing.assert_allclose(ours, theirs.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
 
 
 def test_they_follow_training_through_saves_and_checkpoints(path, backend, tmp_path):
