@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 import onnx
 
@@ -14,39 +14,58 @@ _VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 _IN_PLACE = frozenset({"Relu", "Tanh", "Clip", "Cast", "Softmax", "LogSoftmax", "ScatterElements"})
 
 
-def allocations(lowered: Lowered, *, in_place: bool) -> list[tuple[str, int | None]]:
+def allocations(lowered: Lowered, *, in_place: bool, reuse: bool) -> list[tuple[str, int | None]]:
     """A name with a size where a buffer is allocated, and with None where it is freed.
 
-    The results are written to the caller's arrays. With `in_place`, the operators that can do so
-    write over an input that nothing else will read.
+    With `in_place`, the operators that can do so write over an input that nothing else will read.
+    With `reuse`, a buffer is kept for the next tensor of its shape.
     """
+    buffers = _buffers(lowered, in_place=in_place, reuse=reuse)
+    last_uses = {
+        buffers[name]: position
+        for position, node in enumerate(lowered.nodes)
+        for name in (*node.input, *node.output)
+        if name in buffers
+    }
+    freed = defaultdict(list)
+    for buffer, position in last_uses.items():
+        freed[position].append(buffer)
+    events: list[tuple[str, int | None]] = []
+    for position, node in enumerate(lowered.nodes):
+        outputs = [(x, lowered.nbytes(x)) for x in node.output if buffers.get(x) == x]
+        scratch = {f"scratch {i}": size for i, size in enumerate(_scratch(node, lowered))}
+        if node.op_type == "Where":
+            events += [*scratch.items(), *outputs]
+        else:
+            events += [*outputs, *scratch.items()]
+        events += [(name, None) for name in (*scratch, *freed.get(position, ()))]
+    return events
+
+
+def _buffers(lowered: Lowered, *, in_place: bool, reuse: bool) -> dict[str, str]:
+    """For each tensor in the arena, the first one that has its buffer. No result is there."""
     reads = Counter(name for node in lowered.nodes for name in node.input)
     buffers: dict[str, str] = {}
     pending: Counter[str] = Counter()
-    events: list[tuple[str, int | None]] = []
+    spare = defaultdict(list)
     for node in lowered.nodes:
         source = buffers.get(node.input[0]) if node.input else None
         overwrites = in_place and source and pending[source] == 1 and _may_overwrite(node, lowered)
-        scratch = [(f"scratch {i}", size) for i, size in enumerate(_scratch(node, lowered))]
-        is_scratch_first = node.op_type == "Where"
-        events += scratch if is_scratch_first else []
         for name in node.output:
             if name in lowered.results:
                 continue
             if node.op_type not in _VIEWS and not overwrites:
-                buffers[name] = name
-                events.append((name, lowered.nbytes(name)))
+                alike = spare[lowered.types[name]]
+                buffers[name] = alike.pop() if alike else name
             elif source:
                 buffers[name] = source
             if name in buffers:
                 pending[buffers[name]] += reads[name] + 1
-        events += [] if is_scratch_first else scratch
-        events += [(name, None) for name, _ in scratch]
         for buffer in (buffers[name] for name in (*node.input, *node.output) if name in buffers):
             pending[buffer] -= 1
-            if not pending[buffer]:
-                events.append((buffer, None))
-    return events
+            if reuse and not pending[buffer]:
+                spare[lowered.types[buffer]].append(buffer)
+    return buffers
 
 
 def heap_scratch(lowered: Lowered) -> int:

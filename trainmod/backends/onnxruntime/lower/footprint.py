@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
 from trainmod.backends.onnxruntime.lower.arena import Arena
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered, lower_with_sizes
 from trainmod.io.blob import MAP_ABOVE, SMALL
+from trainmod.ir.primitive import INT, TensorType
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and protobuf, and starting its threads.
@@ -26,6 +28,11 @@ def memory_model() -> MemoryModel:
     return MemoryModel(value_bytes=6000, shared=_shared, usage=_usage)
 
 
+def standalone_model() -> MemoryModel:
+    """The model for a client that has only the options of the C API, and graphs with `pins`."""
+    return MemoryModel(value_bytes=7000, shared=_shared, usage=_client_usage)
+
+
 def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
     sizes = [array.nbytes for array in constants_of(jobs)]
     copied = sum(sizes) if sum(sizes) <= MAP_ABOVE else sum(x for x in sizes if x <= SMALL)
@@ -35,23 +42,39 @@ def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
 
 def _usage(job: Job) -> Usage:
     lowered = lower_with_sizes(job)
-    # Each input and constant costs a session about what a node does.
-    entries = len(lowered.types)
-    loaded = entries * _NODE_IN_FILE + job.copies * (_SESSION + entries * _NODE_IN_SESSION)
-    arena = max(_arena_sizes(lowered, is_dynamic=bool(job.bounds)))
-    return Usage(loaded, int(arena * _ARENA_MARGIN) + heap_scratch(lowered) + job.returned_bytes)
+    loaded = _session_bytes(job, lowered) + len(lowered.types) * _NODE_IN_FILE
+    return Usage(loaded, _running_bytes(job, lowered, is_client=False) + job.returned_bytes)
 
 
-def _arena_sizes(lowered: Lowered, *, is_dynamic: bool) -> Iterator[int]:
-    """What the arena comes to. With dynamic sizes that is less certain, so there are several.
+def _client_usage(job: Job) -> Usage:
+    """A client's sessions each keep their arena."""
+    lowered = lower_with_sizes(job)
+    pins = order.pins(lowered.nodes, lowered.names)
+    types = lowered.types | {node.output[0]: TensorType((), INT) for node in pins}
+    lowered = lowered._replace(nodes=order.default_order(lowered.nodes + pins), types=types)
+    arenas = job.copies * _running_bytes(job, lowered, is_client=True)
+    return Usage(_session_bytes(job, lowered) + arenas, job.returned_bytes)
 
-    The runtime works in place only where it can infer the shapes, and the tensors of a smaller
+
+def _session_bytes(job: Job, lowered: Lowered) -> int:
+    """Each input and constant costs a session about what a node does."""
+    return job.copies * (_SESSION + len(lowered.types) * _NODE_IN_SESSION)
+
+
+def _running_bytes(job: Job, lowered: Lowered, *, is_client: bool) -> int:
+    """What the arena comes to. With dynamic sizes that is less certain, so it is the worst of many.
+
+    The runtime shares buffers only where it can infer the shapes, and the tensors of a smaller
     batch may fit the arena's regions worse than those of the largest.
     """
-    for in_place in (True, False) if is_dynamic else (True,):
-        run = allocations(lowered, in_place=in_place)
-        for scale in _SMALLER_BATCHES if is_dynamic else (1,):
+    peak = 0
+    for is_inferred in (True, False) if job.bounds else (True,):
+        run = allocations(lowered, in_place=is_inferred, reuse=is_inferred and is_client)
+        for scale in _SMALLER_BATCHES if job.bounds else (1,):
             arena = Arena()
             arena.allocate(1)  # the inline constants
             arena.replay(run, scale)
-            yield arena.resident
+            if is_client:  # a later run finds the regions already there
+                arena.replay(run, 1)
+            peak = max(peak, arena.resident)
+    return int(peak * _ARENA_MARGIN) + heap_scratch(lowered)

@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
     nodes: list[onnx.NodeProto]
     types: dict[str, TensorType]
     results: set[str]
-    constants: dict[str, Array]
+    names: Names
 
     def nbytes(self, name: str) -> int:
         shape, dtype = self.types[name]
@@ -78,7 +78,7 @@ def lower_with_sizes(job: Job) -> Lowered:
             inferred[key] = _infer(node, types, shapes)
         types.update(zip(node.output, inferred[key], strict=True))
     results = {names[x] for x in graph.results}
-    return Lowered(b.nodes, types, results, b.names.constants)
+    return Lowered(b.nodes, types, results, b.names)
 
 
 def _infer(
