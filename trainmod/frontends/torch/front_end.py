@@ -14,6 +14,7 @@ from trainmod.frontends.torch.drawn import TracedDraws
 from trainmod.frontends.torch.quantising import Quantiser
 from trainmod.frontends.torch.sizes.sizing import sized_trace
 from trainmod.frontends.torch.sizes.symbols import Symbols
+from trainmod.frontends.torch.tracing.checkpointing import marked_graph
 from trainmod.frontends.torch.tracing.joint import Trace
 from trainmod.frontends.torch.weights import Weights
 from trainmod.ir import primitives as prims
@@ -140,7 +141,7 @@ def _with_state(traced: Trace, weights: Weights, updated: set[str]) -> Graph:
         is_state = value.op is prims.CONSTANT and value["name"] in updated
         return weights.state(value["name"]) if is_state else None
 
-    return Graph.of(traced.results, traced.order).replace(rule)
+    return marked_graph(traced.results, traced.order, traced.repeated).replace(rule)
 
 
 def _output_names(
