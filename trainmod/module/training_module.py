@@ -16,6 +16,7 @@ from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError
 from trainmod.interrupts import is_interrupt, snapshot
 from trainmod.io.artifact_files import ArtifactFiles
 from trainmod.io.atomic import as_path, warn_of_file_name
+from trainmod.module.checks import failed_check
 from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, Manifest, Port
 from trainmod.module.method import LoadedMethod, TrainedArrays
@@ -97,7 +98,7 @@ class TrainingModule(ABC):
             except BaseException as error:
                 if restore_buffers is not None:
                     restore_buffers()
-                _explain(error, method.step_inputs, arrays)
+                _explain(error, method, method.step_inputs, arrays)
             return outputs
 
     def named_parameters(self, method_name: str = "forward") -> dict[str, Array]:
@@ -346,7 +347,7 @@ class TrainingModule(ABC):
         try:
             results = self._infer(method.name, dict(zip(checker.names, arrays, strict=True)), names)
         except Exception as error:
-            _explain(error, checker, arrays)
+            _explain(error, method, checker, arrays)
         return outputs_named(names)(results)
 
 
@@ -373,13 +374,15 @@ def _seed(state: Array, seed: int | None) -> None:
     state[:2] = seed % 2**24, seed >> 24
 
 
-def _explain(error: BaseException, checker: InputChecker, arrays: Sequence[Array]) -> NoReturn:
+def _explain(
+    error: BaseException, method: LoadedMethod, checker: InputChecker, arrays: Sequence[Array]
+) -> NoReturn:
     """Raise `error` from a hook as the error that says most about its cause."""
     if is_interrupt(error) or isinstance(error, ArtifactError):
         raise error
     if error.__cause__ is not None and is_interrupt(error.__cause__):
         raise error.__cause__  # the backend took it for the runtime's
-    explanation = checker.explain(arrays)
+    explanation = failed_check(error, method.manifest.checks) or checker.explain(arrays)
     if explanation is not None:
         raise explanation from error
     if isinstance(error, TrainmodError):

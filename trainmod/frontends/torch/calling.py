@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import caches
+from trainmod.frontends.torch.branches.ways import Ways
 from trainmod.frontends.torch.containers import Leaf, children, is_tensor, leaves, mapped
 from trainmod.frontends.torch.tensors import named_tensors
 
@@ -30,6 +31,7 @@ class Findings:
     # Whether it passes weights to code that no mode intercepts.
     escapes: bool = False
     warnings: set[str] = dataclasses.field(default_factory=set)
+    ways: Ways = dataclasses.field(default_factory=Ways)
     # The dynamic dimensions that its code cannot take at 0.
     never_empty: set[str] = dataclasses.field(default_factory=set)
     # The name of the cache that an output is part of, by the output's name.
