@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trainmod.errors import ExportError, quoted
+from trainmod.errors import ExportError, InputError, quoted
 from trainmod.frontends.torch.calling import Call
+from trainmod.frontends.torch.torchao_weights import TorchaoWeights
 from trainmod.frontends.torch.weights import Weights
 from trainmod.ir.traced import TracedProgram
 from trainmod.passes.narrow import MODES, FrozenWeight, Held, narrow
@@ -21,25 +22,24 @@ _HALF_A_STEP = 1 / 250
 
 
 class Quantiser:
-    """One export's stored matrices. `mode` is its `quantize`."""
+    """One export's stored matrices. `mode` is its `quantize`.
 
-    def __init__(self, mode: object) -> None:
+    The model must be traced and verified within `unpacked()`.
+    """
+
+    def __init__(self, mode: object, model: object = None) -> None:
         if mode is not None and not (isinstance(mode, str) and mode in MODES):
-            raise ExportError(f"quantize must be None or one of {quoted(MODES)}, but is {mode!r}.")
+            raise InputError(f"quantize must be None or one of {quoted(MODES)}, but is {mode!r}.")
         self._mode = mode
+        self._torchao = TorchaoWeights(model)
+        self.unpacked = self._torchao.unpacked
         self._rounded: dict[str, Held] = {}
         self.rounds_activations = False
         self.warnings: list[str] = []
 
     def narrowed(self, traced: TracedProgram, weights: Weights) -> TracedProgram:
         """`traced`, with stored matrices in place of its large frozen ones."""
-        frozen = {
-            name: FrozenWeight(
-                is_parameter=isinstance(weights.tensors[name], torch.nn.Parameter),
-                is_half=weights.tensors[name].dtype in (torch.float16, torch.bfloat16),
-            )
-            for name in traced.frozen
-        }
+        frozen = {name: self._described(name, weights.tensors[name]) for name in traced.frozen}
         pairs = [(m.graphs.training, m.graphs.evaluation) for m in traced.methods.values()]
         result = narrow([graph for pair in pairs for graph in pair], frozen, self._mode)
         self._rounded = {name: result.held[name] for name in result.rounded}
@@ -47,7 +47,8 @@ class Quantiser:
         if self._mode is not None and not self._rounded:
             self.warnings.append(
                 f"quantize={self._mode!r} changed nothing: the model has no large frozen matrix "
-                "or table of floats. Freeze its base with requires_grad_(False)."
+                "or table that is not quantised already. Freeze its base with "
+                "requires_grad_(False), or leave quantize= out."
             )
         graphs, methods = iter(result.graphs), {}
         for name, method in traced.methods.items():
@@ -57,6 +58,19 @@ class Quantiser:
             methods[name] = dataclasses.replace(method, graphs=joint)
         stored_bytes = {name: held.matrix.nbytes for name, held in result.held.items()}
         return dataclasses.replace(traced, methods=methods, stored_bytes=stored_bytes)
+
+    def _described(self, name: str, x: Tensor) -> FrozenWeight:
+        encoding = self._torchao.encodings.get(id(x))
+        if encoding is None and self._mode is None and id(x) in self._torchao.encodings:
+            self.warnings.append(
+                f"{name!r} is stored as floats, as its kind of torchao tensor is not known. Pass "
+                "quantize= to make it small again."
+            )
+        return FrozenWeight(
+            is_parameter=isinstance(x, torch.nn.Parameter),
+            is_half=x.dtype in (torch.float16, torch.bfloat16),
+            encoding=encoding,
+        )
 
     def stored(self, call: Call) -> dict[str, Callable[[], Tensor]]:
         """What makes each rounded weight's values, by the name that this model has for it.

@@ -35,8 +35,8 @@ class FrozenWeight:
 
     is_parameter: bool
     is_half: bool = False
-    # Its codes and scales if it came quantised, and whether they are of its transpose.
-    encoded: tuple[Encoding, bool] | None = None
+    # Its codes and scales, if it came quantised.
+    encoding: Encoding | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def narrow(
             progress.report(f"rounding matrix {number} of {len(named)}")
         if (made := _hold_weight(x["array"], weight, uses.get(x, []), mode)) is not None:
             found[x] = held[name] = made
-            if mode is not None and weight.encoded is None:
+            # A 16-bit model rounds the products of its own codes and scales, and this does not.
+            is_exact = mode is None if weight.encoding is None else not weight.is_half
+            if not is_exact:
                 rounded.add(name)
     if found:
         values = {x: made.value() for x, made in found.items()}
@@ -112,9 +114,8 @@ def _hold_weight(
     if Use.KERNEL in uses:  # a runtime's convolutions need constant floats
         return None
     layout = _layout_uses(uses)
-    if weight.encoded is not None:
-        encoding, transposed = weight.encoded
-        return Held(lay_out(encoding, layout), transposed, array.shape)
+    if weight.encoding is not None:
+        return Held(lay_out(weight.encoding, layout), weight.encoding.transposed, array.shape)
     # Another tensor may be a mask or a table of angles, which rounding would spoil.
     is_matrix = bool(uses) or (weight.is_parameter and array.ndim == 2)
     if not is_matrix or not (mode or weight.is_half):
@@ -160,10 +161,9 @@ def _dequantised(
         copies.setdefault(merged, []).append(x)
     found = {}
     for merged, group in copies.items():
-        if (encoded := recovery.recover(merged, matrix_shape(merged.shape))) is not None:
-            encoding, transposed = encoded
-            layout = _layout_uses([use for x in group for use in uses.get(x, ())])
-            found |= dict.fromkeys(group, Held(lay_out(encoding, layout), transposed, merged.shape))
+        if (encoding := recovery.recover(merged, matrix_shape(merged.shape))) is not None:
+            matrix = lay_out(encoding, _layout_uses([u for x in group for u in uses.get(x, ())]))
+            found |= dict.fromkeys(group, Held(matrix, encoding.transposed, merged.shape))
     return found
 
 

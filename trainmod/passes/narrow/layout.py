@@ -19,6 +19,7 @@ class Encoding:
         codes: One for each entry: int8 or float16, or uint8 indices into `levels`.
         scales: One for each row and `group` columns. The last group may be short.
         columns: How many the matrix has, if `codes` has more.
+        transposed: Whether the tensor that it stands for is this matrix's transpose.
     """
 
     codes: Array
@@ -28,6 +29,7 @@ class Encoding:
     levels: Array | None = None
     columns: int | None = None
     rotated: bool = False
+    transposed: bool = False
 
 
 @dataclass(frozen=True)

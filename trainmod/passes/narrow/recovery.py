@@ -23,6 +23,8 @@ _LEVELS = 16
 # A matrix's codes take at least this many bits an entry. A smaller array is part of its scales.
 _FEWEST_BITS = 2
 _SMALLEST_GROUP = 8
+# The most that an entry may change, as a share of the largest in its row.
+_ROUNDING = 1e-5
 
 
 class Affine(NamedTuple):
@@ -33,8 +35,8 @@ class Affine(NamedTuple):
     offsets: Value
 
 
-def recover(value: Value, shape: tuple[int, int]) -> tuple[Encoding, bool] | None:
-    """`value` as a matrix of `shape`, and whether the encoding is of that matrix's transpose.
+def recover(value: Value, shape: tuple[int, int]) -> Encoding | None:
+    """The encoding of `value` as a matrix of `shape`.
 
     `value` must be computed from constants alone. None if it has too many levels or scales.
     """
@@ -46,9 +48,17 @@ def recover(value: Value, shape: tuple[int, int]) -> tuple[Encoding, bool] | Non
     for x in walk([value]):
         if not coded.isdisjoint(x.inputs):
             coded.add(x)
-    levels, scales, offsets = (x.reshape(shape) for x in evaluate(_peel(value, coded)))
     is_packed = sum(x["array"].nbytes for x in sources) < entries
-    return encode(levels, scales, offsets, is_packed=is_packed)
+    # Integer arithmetic may wrap around. Where it does, it is left among the levels.
+    wrapping = {x for x in coded if x.op is prims.CAST and x.dtype.kind in "iu"}
+    for ends in (set(), wrapping):
+        arrays = evaluate([value, *_peel(value, coded, ends)])
+        exact, levels, scales, offsets = (x.reshape(shape) for x in arrays)
+        with np.errstate(all="ignore"):
+            error = np.abs(levels.astype(FLOAT) * scales + offsets - exact).max(1)
+        if (error <= _ROUNDING * np.abs(exact).max(1)).all():
+            return encode(levels, scales, offsets, is_packed=is_packed)
+    return None
 
 
 def is_codes(x: Value, entries: int) -> bool:
@@ -57,9 +67,7 @@ def is_codes(x: Value, entries: int) -> bool:
     return is_narrow and 8 * x["array"].nbytes >= _FEWEST_BITS * entries
 
 
-def encode(
-    levels: Array, scales: Array, offsets: Array, *, is_packed: bool
-) -> tuple[Encoding, bool] | None:
+def encode(levels: Array, scales: Array, offsets: Array, *, is_packed: bool) -> Encoding | None:
     """`recover`, for `levels * scales + offsets`. `is_packed` asks for 4 bits, if they will do."""
     if not all(np.isfinite(x).all() for x in (levels, scales, offsets)):
         return None
@@ -93,7 +101,8 @@ def encode(
         group=group,
         offsets=offsets if offsets.any() else None,
         levels=table,
-    ), transposed
+        transposed=transposed,
+    )
 
 
 def _group(scales: Array, offsets: Array) -> int:
@@ -103,24 +112,20 @@ def _group(scales: Array, offsets: Array) -> int:
     return math.gcd(*starts.tolist()) or scales.shape[1]
 
 
-def _peel(value: Value, coded: set[Value]) -> Affine:
-    """Take the scalings and shifts off the end of `value`, down to the unpacked levels."""
+def _peel(value: Value, coded: set[Value], ends: set[Value]) -> Affine:
+    """Take the scalings and shifts off the end of `value`, down to its levels or to `ends`."""
     inner = [x for x in value.inputs if x in coded]
-    if len(inner) == 1:
+    if len(inner) == 1 and value not in ends:
         (x,), others = inner, [y for y in value.inputs if y not in coded]
         if value.op in (prims.RESHAPE, prims.TRANSPOSE, prims.SLICE):
-            return Affine(*(value.with_inputs([part]) for part in _peel(x, coded)))
-        if value.op is prims.CAST and x.dtype != FLOAT and value.dtype.itemsize >= 4:
-            return _peel(x, coded) if x.dtype.itemsize < 8 or value.dtype == FLOAT else _all(value)
+            return Affine(*(value.with_inputs([part]) for part in _peel(x, coded, ends)))
+        if value.op is prims.CAST and x.dtype.kind in "iu" and value.dtype.kind != "b":
+            return _peel(x, coded, ends)
         if x.shape == value.shape and value.op in (prims.MUL, prims.DIV, prims.ADD, prims.SUB):
             # A shift by a number is part of the unpacking, as in `(byte >> 4) - 8`.
             is_unpacking = value.dtype != FLOAT and math.prod(others[0].shape) == 1
             if not is_unpacking and (x is value.inputs[0] or value.op is not prims.DIV):
-                return _applied(value, _peel(x, coded), ops.cast(others[0], FLOAT), x)
-    return _all(value)
-
-
-def _all(value: Value) -> Affine:
+                return _applied(value, _peel(x, coded, ends), ops.cast(others[0], FLOAT), x)
     return Affine(value, ops.full(value.shape, 1.0), ops.full(value.shape, 0.0))
 
 

@@ -65,6 +65,13 @@ class _OnnxExpander(Expander):
             self._zeros[earlier] = size * ops.constant([0, 0], INT)
         return _node("Reshape", [codes, self._zeros[earlier]], codes.shape, codes.dtype)
 
+    def look_up(self, table: Value, codes: Value) -> Value:
+        """Gather each column of `table` by itself, as Gather is slow on such short rows."""
+        index = ops.cast(ops.reshape(codes, (1, dims.numel(codes.shape))), np.dtype(np.int32))
+        index = ops.concat([index] * table.shape[1], 0)
+        columns = ops.transpose(table, (1, 0))
+        return ops.transpose(_node("GatherElements", [columns, index], index.shape, axis=1), (1, 0))
+
     def multiply_tile(
         self, x: Value, matrix: StoredMatrix, block: Block, rows: range, *, transposed: bool
     ) -> Value:
