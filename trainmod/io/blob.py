@@ -20,6 +20,9 @@ from trainmod.io import artifact_files, checksum
 # Frozen weights that together pass this size stay in their file, apart from the small ones.
 MAP_ABOVE = 32 << 20
 SMALL = 64 << 10
+QUANTISED = ("int8", "uint8", "float16")
+# A quantised weight is there to save memory, so it counts as this many times its size.
+QUANTISED_BULK = 16
 
 
 class Blob:
@@ -57,6 +60,11 @@ class Blob:
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
+
+    def opened_path(self) -> str:
+        """A path by which a library opens this very file, even if another has taken its name."""
+        by_descriptor = f"/dev/fd/{self._descriptor}"
+        return by_descriptor if os.path.exists(by_descriptor) else str(self.path)
 
     @property
     def is_sealed(self) -> bool:
@@ -132,6 +140,11 @@ class Blob:
         )
 
 
+def bulk(array: Array) -> int:
+    """The size by which to judge whether `array` is worth a private copy."""
+    return array.nbytes * (QUANTISED_BULK if array.dtype.name in QUANTISED else 1)
+
+
 def copied(views: Mapping[str, Array], blobs: Sequence[Blob]) -> dict[str, Array]:
     """Writable copies of views into `blobs`."""
     copies = {}
@@ -148,9 +161,9 @@ def settled(views: Mapping[str, Array], blobs: Sequence[Blob]) -> dict[str, Arra
 
     A module with no view left does not depend on its file at all.
     """
-    if sum(view.nbytes for view in views.values()) <= MAP_ABOVE:
+    if sum(map(bulk, views.values())) <= MAP_ABOVE:
         return copied(views, blobs)
-    small = {n: v for n, v in views.items() if v.nbytes <= SMALL or not v.flags.aligned}
+    small = {n: v for n, v in views.items() if bulk(v) <= SMALL or not v.flags.aligned}
     kept = dict(views) | copied(small, blobs)
     for blob in blobs:
         blob.evict()
