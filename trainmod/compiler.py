@@ -26,9 +26,12 @@ from trainmod.planner.programs import plan_program
 
 
 def compile_program(
-    traced: TracedProgram, backend: Backend, max_memory: int | None = None
+    traced: TracedProgram, backend: Backend, max_memory: int | None = None, reserved: int = 0
 ) -> Program:
-    """`traced`, optimised for `backend`, fitted into `max_memory` and described by a manifest."""
+    """`traced`, optimised for `backend`, fitted into `max_memory` and described by a manifest.
+
+    `reserved` is how many of those bytes the caller needs besides a module's and AdamW's.
+    """
     progress.report("optimising the graphs")
     optimised = _optimise(traced.methods, passes.Target(channels_last=backend.channels_last))
     methods, described = {}, {}
@@ -47,7 +50,7 @@ def compile_program(
     )
     progress.report("planning memory")
     program = Program(manifest, methods, traced.state)
-    return plan_program(program, backend.memory_model(), max_memory)
+    return plan_program(program, backend.memory_model(), max_memory, reserved)
 
 
 def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:
