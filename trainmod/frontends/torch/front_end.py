@@ -34,13 +34,18 @@ class TorchFrontEnd:
     """One export's models. `options` are `export`'s, with `example_inputs`."""
 
     def __init__(self, model: Any, *, quantize: object = None, **options: Any) -> None:
-        self._quantiser = Quantiser(quantize)
-        self._methods = check_arguments(model, options)
+        self._quantiser = Quantiser(quantize, model)
+        with self._quantiser.unpacked():
+            self._methods = check_arguments(model, options)
         # From `trace`: what each method's random operators draw, in a step and in eval mode.
         self.draws: dict[str, tuple[TracedDraws, TracedDraws]] = {}
 
     def trace(self) -> TracedProgram:
         """Trace each method, and settle which tensors are state."""
+        with self._quantiser.unpacked():
+            return self._quantiser.narrowed(*self._trace())
+
+    def _trace(self) -> tuple[TracedProgram, Weights]:
         calls = {name: method.call for name, method in self._methods.items()}
         weights = Weights(
             {name: call.model for name, call in calls.items() if call.trains},
@@ -79,24 +84,25 @@ class TorchFrontEnd:
         arrays = weights.arrays | {RANDOM_STATE: np.zeros(4, FLOAT)}
         state = {fqn: arrays[fqn] for m in methods.values() for fqn in m.parameters + m.buffers}
         traced = TracedProgram(methods=methods, state=state, frozen=weights.frozen(updated))
-        return self._quantiser.narrowed(traced, weights)
+        return traced, weights
 
     def verify(self, module: TrainingModule, manifest: Manifest) -> None:
         """Raise `ExportError` unless `module`, made from what `trace` gave, matches PyTorch."""
-        subjects = {
-            name: verification.Subject(
-                method.call.model,
-                method.example_inputs,
-                method.capture,
-                self.draws[name],
-                stored=self._quantiser.stored(method.call),
-                approximate=self._quantiser.rounds_activations,
-                trains=method.call.trains,
-                fqns=method.call.fqns,
-            )
-            for name, method in self._methods.items()
-        }
-        verification.verify(module, manifest, subjects)
+        with self._quantiser.unpacked():
+            subjects = {
+                name: verification.Subject(
+                    method.call.model,
+                    method.example_inputs,
+                    method.capture,
+                    self.draws[name],
+                    stored=self._quantiser.stored(method.call),
+                    approximate=self._quantiser.rounds_activations,
+                    trains=method.call.trains,
+                    fqns=method.call.fqns,
+                )
+                for name, method in self._methods.items()
+            }
+            verification.verify(module, manifest, subjects)
 
     def warnings(self) -> list[str]:
         """What tracing found that the user should know, though it is no reason to refuse."""
