@@ -15,7 +15,7 @@ import numpy as np
 
 from trainmod.arrays import Array, aligned_copy
 from trainmod.errors import ArtifactError
-from trainmod.io import artifact_files, checksum
+from trainmod.io import artifact_files, checksum, kinds
 
 # Frozen weights that together pass this size stay in their file, apart from the small ones.
 MAP_ABOVE = 32 << 20
@@ -45,6 +45,7 @@ class Blob:
                 ) from error
         if not len(self.data):
             raise ArtifactError(f"{self.name} is empty. Copy it again, or export the model again.")
+        kinds.refuse_pointer(self.data[: kinds.HEAD_SIZE], self.name)
 
     def _map(self, path: Path) -> bytes | mmap.mmap:
         mode = path.stat().st_mode
@@ -116,7 +117,12 @@ class Blob:
                 "cannot reach. Load it from its path."
             )
         folder = Path(os.path.realpath(self.path)).parent
-        target = Path(os.path.realpath(folder / location.replace("\0", "")))
+        relative = location.replace("\0", "")
+        # A model hub's cache names its files by links, into one folder of hashes.
+        is_by_link = not os.path.exists(folder / relative)
+        target = Path(os.path.realpath((self.path.parent if is_by_link else folder) / relative))
+        if is_by_link and not os.path.exists(target):
+            target = Path(os.path.realpath(folder / relative))
         if os.path.isabs(location) or not target.is_relative_to(folder):
             raise ArtifactError(
                 f"{self.name} points to the external data {location!r}, which is outside its "

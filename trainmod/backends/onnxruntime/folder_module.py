@@ -36,8 +36,9 @@ class OrtFolderModule(OrtModule):
         if (problem := runtime.problem(training=True)) is not None:
             raise BackendUnavailableError(
                 "another tool wrote these training artifacts, so they need the gradient operators "
-                f"of ONNX Runtime's training build, but {problem} Or export the model with "
-                "trainmod.export, whose files run on any build."
+                f"of ONNX Runtime's training build, but {problem} Or do without that build: "
+                "trainmod.from_onnx(folder) reads these artifacts as a PyTorch module, and "
+                "trainmod.export writes that for any backend, with the same losses."
             )
         program = self._program
         if options.seed is not None:

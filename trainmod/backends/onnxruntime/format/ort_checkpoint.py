@@ -113,7 +113,7 @@ def read(blob: Blob) -> tuple[OrtCheckpoint, list[Blob]]:
     if module["is_nominal"]:
         raise ArtifactError(
             f"{blob.name} is a nominal checkpoint, which names the weights but holds no values. "
-            "Use the full checkpoint."
+            "Use the full checkpoint, which generate_artifacts writes beside it."
         )
     blobs = [blob]
     if module["has_external_data"]:

@@ -19,7 +19,8 @@ from trainmod.backends.onnxruntime.format.proto import (
     ModelProto,
     TensorProto,
 )
-from trainmod.io import checksum
+from trainmod.errors import ArtifactError
+from trainmod.io import checksum, kinds
 from trainmod.io.blob import Blob
 from trainmod.module import manifest
 
@@ -123,6 +124,8 @@ def check(blob: Blob) -> dict[str, str]:
     """Check a model's version and checksum if it has them, and return its `trainmod.` metadata."""
     if blob.is_sealed:
         blob.verify()
+    elif (kind := kinds.kind_of(blob.data[: kinds.HEAD_SIZE])) is not None:
+        raise ArtifactError(f"{blob.name} must be an ONNX model, but it is {kind}.")
     metadata = {}
     for field, start, value, end in _fields(blob, 0, len(blob.data)):
         if field == _METADATA and b"trainmod." in blob.data[value : min(end, value + 32)]:

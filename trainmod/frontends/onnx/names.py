@@ -1,0 +1,86 @@
+"""Readable names for a graph's tensors, as paths among a module's attributes."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Collection
+
+from torch import nn
+
+from trainmod.frontends.onnx.graph import Node
+from trainmod.frontends.onnx.uses import Uses
+
+# What exporters call the tensors that they make up.
+_GENERATED = re.compile(
+    r"\d+|onnx::.*|.*_output_\d+.*|_v_\d+|(val|const|[Cc]onstant|ortshared)(_.*|\d*)|.*[/_]Const.*"
+    r"|(scalar_tensor|convert_element_type|lifted_tensor|transpose|permute|_to_copy)(_\w+)?"
+)
+# The last parts of TensorFlow's names, which say how a variable is read and not which it is.
+_READ = re.compile(r"(/(ReadVariableOp|resource|read|Cast)(_\d+)?)*(:\d+)?(__\d+)?$")
+_TAKEN = {*dir(nn.Module()), "plan"}
+
+
+def is_generated(name: str) -> bool:
+    return _GENERATED.fullmatch(name) is not None
+
+
+def identifier(name: str, taken: Collection[str]) -> str:
+    """`name` as a Python identifier that is not among `taken`."""
+    text = re.sub(r"\W+", "_", name.removesuffix(":0"), flags=re.ASCII)
+    text = text if text.isidentifier() else f"input_{text}"
+    while keyword.iskeyword(text) or text in taken:
+        text += "_"
+    return text
+
+
+def suggest(name: str, uses: Uses, constants: Collection[str]) -> str:
+    """A dotted name for the constant `name`: its own, or one from the layer that reads it."""
+    if not is_generated(name):
+        return _READ.sub("", name).replace("/", ".")
+    for use in reversed(uses.of[name]):
+        is_bias = use.node.op == "Add" and uses.is_bias(name)
+        if use.parameter in use.roles.weights or is_bias:
+            layer = _layer(use.node, uses, constants)
+            return f"{layer}.{'bias' if is_bias else use.parameter}"
+    return name.replace("/", ".")
+
+
+def _layer(node: Node, uses: Uses, constants: Collection[str]) -> str:
+    """The name of the layer that `node` computes, from its bias or else from the node itself."""
+    adds = [use.node for use in uses.of[node.outputs[0]] if use.node.op == "Add"]
+    for name in (x for each in (node, *adds) for x in each.inputs):
+        if name in constants and name.endswith(".bias"):
+            return name.removesuffix(".bias")
+    if node.scope:
+        return node.scope
+    if node.op == "Add":
+        products = [uses.maker[x] for x in node.inputs if x in uses.maker]
+        return _layer(products[0], uses, constants)
+    parts = [part for part in node.name.split("/") if part]
+    # PyTorch writes the first entry of the Sequential "features" as "/features/features.0".
+    scopes = parts[:-1] or parts
+    pairs = zip(scopes, [*scopes[1:], ""], strict=True)
+    return ".".join(part for part, after in pairs if not after.startswith(f"{part}.")) or node.op
+
+
+class Paths:
+    """Hands out attribute paths, of which none is another's or lies inside another's."""
+
+    def __init__(self) -> None:
+        self._leaves: set[str] = set()
+        self._branches: set[str] = set()
+
+    def claim(self, wanted: str) -> str:
+        parts = [re.sub(r"[^\w-]+", "_", part) for part in wanted.split(".") if part] or ["tensor"]
+        path = ""
+        for position, part in enumerate(parts, start=1):
+            is_last = position == len(parts)
+            start = path + (f"{part}_" if part in _TAKEN else part)
+            path, number = start, 0
+            while path in self._leaves or (is_last and path in self._branches):
+                number += 1
+                path = f"{start}_{number}"
+            (self._leaves if is_last else self._branches).add(path)
+            path += "."
+        return path.removesuffix(".")

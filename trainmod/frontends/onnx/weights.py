@@ -1,0 +1,48 @@
+"""Telling a graph's weights from its other constants, which ONNX does not do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from trainmod.arrays import Array
+from trainmod.frontends.onnx import dtypes, names
+from trainmod.frontends.onnx.uses import Uses
+
+# A constant that ends up in a shape or an axis has no more entries than this.
+_MOST_NUMBERS = 8
+# Larger entries only mask scores out.
+_LARGEST_WEIGHT = 1e8
+
+
+def find_weights(
+    constants: Mapping[str, Array], initializers: Collection[str], uses: Uses, *, by_torch: bool
+) -> set[str]:
+    """The constants that are parameters.
+
+    `by_torch` says that PyTorch wrote the file. It keeps its weights' names, and never makes a
+    Constant node of one.
+    """
+    floats = {name: x for name, x in constants.items() if dtypes.is_float(x) and x.size}
+    has_initializers = any(x.ndim and name in initializers for name, x in floats.items())
+
+    def is_weight(name: str, array: Array) -> bool:
+        is_setting = all(
+            use.parameter in (*use.roles.settings, *use.roles.numbers) for use in uses.of[name]
+        )
+        is_fixed = name in uses.fixed and not uses.is_layer_weight(name)
+        if is_fixed or (name in uses.numeric and array.size <= _MOST_NUMBERS):
+            return False
+        if not np.abs(array.astype(np.float32, copy=False)).max() < _LARGEST_WEIGHT:
+            return False
+        is_named = name in initializers and not names.is_generated(name)
+        if by_torch and (is_named or name not in initializers):
+            return is_named
+        if uses.is_layer_weight(name) or (array.ndim and uses.is_bias(name)):
+            return True
+        if (is_setting and uses.of[name]) or (has_initializers and name not in initializers):
+            return False
+        return array.size > 1 or (array.ndim > 0 and is_named)
+
+    return {name for name, array in floats.items() if is_weight(name, array)}
