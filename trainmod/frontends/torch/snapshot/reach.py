@@ -6,6 +6,7 @@ import array
 import collections
 import dis
 import functools
+import glob
 import itertools
 import random
 import re
@@ -15,6 +16,7 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,8 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dty
 # Their objects belong to the process, or mirror something outside it that cannot be put back.
 _OPAQUE = re.compile(
     r"(logging|threading|_?io|socket|ssl|asyncio|concurrent|multiprocessing|subprocess|tempfile"
-    r"|typing|enum|pathlib|importlib|unittest|_pytest|sympy|trainmod|tqdm|wandb|mlflow|loguru|rich"
+    r"|typing|enum|pathlib|importlib|unittest|_pytest|sympy|tqdm|wandb|mlflow|loguru|rich"
+    r"|trainmod(?!\.frontends\.onnx\.module)"
     r"|matplotlib|pandas|IPython|ipykernel|tensorboardX?|torch\.utils\.(tensorboard|data)"
     r"|torch\.(_ops|_library|_subclasses|_dynamo(?!\.eval_frame)|fx\.(graph|node|experimental)))"
     r"(\.|$)"
@@ -237,7 +240,17 @@ def _is_framework(module: Any) -> bool:
 
 def _is_installed(module: Any) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
-    return module != "__main__" and isinstance(file, str) and file.startswith(_INSTALLED)
+    if module == "__main__" or not isinstance(file, str):
+        return False
+    package = sys.modules.get(module.partition(".")[0])
+    return file.startswith(_INSTALLED) or _has_record(getattr(package, "__file__", None))
+
+
+@functools.cache
+def _has_record(file: str | None) -> bool:
+    """Whether pip put the package with this `__init__.py` there, as `pip install --target` does."""
+    folder = Path(file or "").parent
+    return any(folder.parent.glob(f"{glob.escape(folder.name)}-*.dist-info/RECORD"))
 
 
 def _slots(kind: type) -> dict[str, Any]:
