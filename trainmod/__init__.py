@@ -14,6 +14,7 @@ from trainmod.errors import (
     TrainmodError,
 )
 from trainmod.export import export
+from trainmod.importing import from_onnx
 from trainmod.module.signature import Signature, TensorSpec
 from trainmod.module.training_module import TrainingModule
 from trainmod.standalone import checkpoint_to_state, export_standalone, state_to_checkpoint
@@ -35,6 +36,7 @@ __all__ = [
     "checkpoint_to_state",
     "export",
     "export_standalone",
+    "from_onnx",
     "load",
     "load_checkpoint",
     "optim",

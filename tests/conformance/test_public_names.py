@@ -15,6 +15,7 @@ SIGNATURES = {
     "inference_outputs=None, dynamic_shapes=None, verify=True)",
     "state_to_checkpoint": "(folder, state, path)",
     "checkpoint_to_state": "(folder, path)",
+    "from_onnx": "(source, *, outputs=None)",
     "load": "(source, *, backend=None, data=None, threads=None, seed=None, providers=None)",
     "save_checkpoint": "(path, module, optimizer=None)",
     "load_checkpoint": "(path, module, optimizer=None, *, strict=True)",
@@ -46,7 +47,7 @@ SIGNATURES = {
 def test_the_names_of_trainmod():
     assert set(trainmod.__all__) == {
         *("export", "load", "available_backends", "save_checkpoint", "load_checkpoint", "optim"),
-        *("TrainingModule", "Signature", "TensorSpec", "OrtArtifacts", "Trainer"),
+        *("TrainingModule", "Signature", "TensorSpec", "OrtArtifacts", "Trainer", "from_onnx"),
         *("export_standalone", "state_to_checkpoint", "checkpoint_to_state"),
         *("TrainmodError", *ERRORS),
     }
