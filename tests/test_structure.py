@@ -25,7 +25,12 @@ def parsed(package):
 def functions_of(backend):
     """The functions that a row names, as "module:name"."""
     named = (backend.checker, backend.limiter, backend.loader, backend.writer)
-    named += (backend.modeller, backend.standalone_writer, backend.standalone_runner)
+    named += (
+        backend.modeller,
+        backend.standalone_writer,
+        backend.standalone_runner,
+        backend.standalone_modeller,
+    )
     return [f"trainmod.backends.{function}" for function in named if function]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,7 @@ class Backend:
     standalone_writer: str
     standalone_runner: str
     modeller: str
+    standalone_modeller: str
 
     @property
     def writes_folder(self) -> bool:
@@ -82,6 +83,10 @@ class Backend:
         """Lower `program` and write it to `path`, which `atomic.staged` should have given."""
         _imported(self.writer)(program, path)
 
+    def in_an_app(self) -> Backend:
+        """This row, with the memory that its runtime takes for a standalone export's models."""
+        return replace(self, modeller=self.standalone_modeller)
+
     def write_standalone(self, program: PlainProgram, folder: Path) -> WrittenFiles:
         """Lower the models of a standalone export, and write them into `folder`."""
         files: WrittenFiles = _imported(self.standalone_writer)(program, folder)
@@ -110,6 +115,7 @@ BACKENDS = (
         standalone_writer="executorch.lower.standalone:write",
         standalone_runner="executorch.standalone:Runner",
         modeller="executorch.lower.footprint:memory_model",
+        standalone_modeller="executorch.lower.footprint:memory_model",
     ),
     Backend(
         name="onnxruntime-training",
@@ -126,6 +132,7 @@ BACKENDS = (
         standalone_writer="onnxruntime.lower.standalone:write",
         standalone_runner="onnxruntime.standalone:Runner",
         modeller="onnxruntime.lower.footprint:memory_model",
+        standalone_modeller="onnxruntime.lower.footprint:standalone_model",
     ),
     Backend(
         name="onnxruntime",
@@ -140,6 +147,7 @@ BACKENDS = (
         standalone_writer="onnxruntime.lower.standalone:write",
         standalone_runner="onnxruntime.standalone:Runner",
         modeller="onnxruntime.lower.footprint:memory_model",
+        standalone_modeller="onnxruntime.lower.footprint:standalone_model",
     ),
 )
 # What `export_standalone` writes for, unless it is given another.
