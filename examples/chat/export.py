@@ -19,8 +19,13 @@ def parse() -> argparse.Namespace:
     add("folder", type=Path, help="where to write")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     add("--backend", choices=SUFFIXES, default="onnxruntime", help="the runtime on the device")
-    add("--quantize", choices=["none", "int8", "int8-dynamic", "int4"], default="int8", help=" ")
-    add("--max-memory", type=at_least(1), default=400, help="MB that tuning may take")
+    add(
+        "--quantize",
+        choices=["none", "int8", "int8-dynamic", "int4"],
+        default="int8",
+        help="weights",
+    )
+    add("--max-memory", type=at_least(0), default=400, help="MB that tuning may take; 0 for any")
     add("--length", type=at_least(8), default=512, help="tokens in a conversation to tune on")
     add("--context", type=at_least(8), default=1024, help="tokens in a chat")
     add("--rank", type=at_least(1), default=8, help="of the adapters")
@@ -54,7 +59,7 @@ def main() -> None:
         length=bundle.length,
         context=bundle.context,
         quantize=None if options.quantize == "none" else options.quantize,
-        max_memory=options.max_memory * 10**6,
+        max_memory=options.max_memory * 10**6 or None,
     )
     tokenizer.backend_tokenizer.save(str(bundle.folder / TOKENIZER))
     net.peft_config["default"].save_pretrained(bundle.folder)
