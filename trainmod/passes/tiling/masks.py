@@ -25,8 +25,8 @@ class Masks:
         self._constant: set[Value] = set()
         for value in graph:
             is_derived = bool(value.inputs) and self._constant.issuperset(value.inputs)
-            is_static = not dims.symbols_in((value.shape, tuple(value.attrs.values())))
-            if value.op is prims.CONSTANT or (is_derived and is_static):
+            sizes = value.shape, tuple(value.attrs.values())
+            if value.op is prims.CONSTANT or (is_derived and not dims.symbols_in(sizes)):
                 self._constant.add(value)
         self._filled = functools.cache(self._filled_columns)
 

@@ -71,6 +71,7 @@ class Sizes:
     def __init__(self, bounds: dims.Bounds) -> None:
         self._bounds = bounds
         self.interval = functools.cache(self._interval)
+        self.tiles = functools.cache(self._tiles)
         self.nbytes = functools.cache(self._nbytes)
 
     def _interval(self, size: Dim) -> Interval:
@@ -98,7 +99,7 @@ class Sizes:
         """Those of `values` that are computed, and take more than `limit` bytes."""
         return {x for x in values if x.inputs and self.nbytes(x) > limit}
 
-    def tiles(self, extent: Dim, length: int) -> list[Tile]:
+    def _tiles(self, extent: Dim, length: int) -> list[Tile]:
         """Cut `extent` into tiles of `length`. The last one takes all that is left."""
         greatest, least = self.greatest(extent), self.least(extent)
         tiles = []
