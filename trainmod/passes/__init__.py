@@ -21,6 +21,7 @@ from trainmod.passes.recompute_gelu import recompute_gelu
 from trainmod.passes.schedule_masks_early import schedule_masks_early
 from trainmod.passes.share_repeated_operands import share_repeated_operands
 from trainmod.passes.simplify import simplify
+from trainmod.passes.sink_reshapes import sink_reshapes
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
 
@@ -57,7 +58,7 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
 
 def optimise_for_inference(graph: Graph) -> Graph:
     """Run, after `optimise`, the passes for a method that never has a backward pass."""
-    return _run([share_repeated_operands, simplify], graph)
+    return _run([share_repeated_operands, sink_reshapes, simplify], graph)
 
 
 def _run(passes: Sequence[Callable[[Graph], Graph]], graph: Graph) -> Graph:
