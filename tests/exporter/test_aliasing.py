@@ -5,6 +5,7 @@ Each model trains for a few steps beside eager PyTorch, with the exporter's veri
 
 import contextlib
 import functools
+import math
 import types
 import warnings
 
@@ -407,13 +408,12 @@ REFUSED = {
     "cases.x.average": (lambda m: m.register_buffer("average", None), starts_an_average),
     "sets it to None": does(lambda m, h: setattr(m.b, "bias", None)),
     "only in eval mode": does(lambda m, h: m.training or m.mean.add_(1)),
-    "caught.*float": catches(lambda h: float(h.max())),
+    "caught.*math.exp": catches(lambda h: math.exp(h.max())),
     "caught.*tolist": catches(lambda h: h.tolist()[0][0]),
     "caught.*numpy": catches(lambda h: h.numpy().max()),
     "caught.*asarray": catches(lambda h: np.asarray(h).max()),
-    "caught.*argmax": catches(lambda h: h.narrow(0, 0, h[0].argmax()).sum()),
     "caught.*torch.tensor": catches(lambda h: torch.tensor([h.max(), h.min()]).sum()),
-    "caught.*nonzero": catches(lambda h: h.nonzero().sum()),
+    "caught.*range": catches(lambda h: sum(range(h.repeat(9, 1).argmax()))),
 }
 
 

@@ -247,8 +247,7 @@ def test_state_is_found_wherever_it_is_kept(path, tmp_path):
 def test_a_late_branch_that_cannot_be_traced_is_refused(tmp_path):
     def selects(m, h):
         if m.step > 100:
-            h = h[h > 0]
-            print(h)
+            h = torch.tensor(h.tolist())
         return h
 
     message = refusal(Model(selects, counts=True), tmp_path)

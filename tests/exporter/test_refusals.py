@@ -35,8 +35,8 @@ def eigenvalues(x):
     return x * torch.linalg.eigvalsh(x.T @ x)
 
 
-def selects(x):
-    return x + x[x > 0].sum()
+def loops(x):
+    return x + sum(x.repeat(2, 1)[x.repeat(2, 1) > 0])
 
 
 def branches(x):
@@ -55,7 +55,7 @@ def leaves_torch(x):
     ("function", "words"),
     [
         (eigenvalues, "linalg_eigh"),
-        (selects, "aten.index"),
+        (loops, "a loop over a selection"),
         (branches, "data-dependent control flow"),
         (conditional, "data-dependent control flow"),
         (leaves_torch, "data-dependent control flow"),

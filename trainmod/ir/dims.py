@@ -37,6 +37,8 @@ class Symbol(sympy.Symbol):
     """A dynamic size, which remembers the size that it was traced with."""
 
     example: int
+    # Whether it is read from a tensor. Its example is then made up, and may be out of its range.
+    from_values = False
 
     def _hashable_content(self) -> Any:
         return (*super()._hashable_content(), self.example)
@@ -112,6 +114,8 @@ def smaller(a: Dim, b: Dim) -> Dim:
 
 def is_negative(size: Dim) -> bool:
     """Whether `size` is negative as traced. Tracing makes a dynamic index's sign a condition."""
+    if not is_static(size) and any(symbol.from_values for symbol in size.free_symbols):
+        return interval_of(size, {}).high <= 0
     return example_of(size) < 0
 
 

@@ -28,7 +28,8 @@ def interval_of(size: Any, symbols: Mapping[str, Interval]) -> Interval:
     if isinstance(size, int) or size.is_Integer:
         return Interval(int(size), int(size))
     if size.is_Symbol:
-        return symbols.get(size.name, Interval(1 if size.is_positive else 0, math.inf))
+        least = 1 if size.is_positive else 0 if size.is_nonnegative else -math.inf
+        return symbols.get(size.name, Interval(least, math.inf))
     parts = [interval_of(x, symbols) for x in size.args]
     match size:
         case sympy.Add():

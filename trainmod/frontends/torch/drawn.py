@@ -12,8 +12,16 @@ from trainmod.arrays import Array
 from trainmod.ir import dims, evaluate
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import walk
+from trainmod.ir.primitive import ANY, BOOLS, Primitive, like_first
 from trainmod.ir.value import Value
 from trainmod.module.manifest import RANDOM_STATE
+
+_ONLY_WHEN = Primitive("only_when", [ANY, BOOLS], [], like_first, None)
+
+
+def only_when(condition: Value, result: Value) -> Value:
+    """Mark a draw's `result` as made on one way of a branch."""
+    return Value(_ONLY_WHEN, [result, condition])
 
 
 class TracedDraws:
@@ -21,21 +29,27 @@ class TracedDraws:
 
     def __init__(self, results: Sequence[Value], roots: Sequence[Value]) -> None:
         """`results` are what the operators drew, and `roots` are the graph's results."""
-        used = set(walk(roots)) if results else set()
-        self._draws: list[tuple[Value, list[Value], bool]] = []
+        self._results = results
+        self._used = {x for x in walk(roots) if x.op is prims.UNIFORM} if results else set()
+        self._draws_of = functools.cache(self._draws)
+
+    def _draws(self, results: tuple[Value, ...]) -> list[tuple[Value, list[Value], bool]]:
+        draws = []
         seen: set[Value] = set()
         for result in results:
             own = [x for x in walk([result]) if x.op is prims.UNIFORM and x not in seen]
             if own:
                 seen.update(own)
-                self._draws.append((result, own, not used.isdisjoint(own)))
+                draws.append((result, own, not self._used.isdisjoint(own)))
+        return draws
 
     def __call__(
         self, inputs: Mapping[str, Array], state: Mapping[str, Array], sizes: Mapping[str, int]
     ) -> list[Drawn]:
         """The draws of a call with these inputs and this state, both by name."""
         evaluator = _Evaluator(inputs, state, sizes)
-        return [Drawn(*draw, evaluator) for draw in self._draws]
+        made = tuple(x for x in map(evaluator.if_made, self._results) if x is not None)
+        return [Drawn(*draw, evaluator) for draw in self._draws_of(made)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +104,17 @@ class _Evaluator:
         self._kept: dict[Value, Array] = {}
 
     def shape(self, value: Value) -> tuple[int, ...]:
+        if value.op is prims.TRIM:
+            return self.run(value)[value].shape
         return tuple(map(self._size, value.shape))
+
+    def if_made(self, result: Value) -> Value | None:
+        """`result` without its marks, or None if this call takes another way."""
+        while result.op is _ONLY_WHEN:
+            result, condition = result.inputs
+            if not self.run(condition)[condition]:
+                return None
+        return result
 
     def apply(self, value: Value, arrays: Mapping[Value, Array]) -> Array:
         return evaluate.apply(value, [arrays[x] for x in value.inputs], self._sizes)

@@ -17,6 +17,11 @@ def in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return [*args, *(kwargs.get(a.name, a.default_value) for a in rest)]
 
 
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = [a.name for a in schema(op).arguments]
+    return dict(zip(names, in_schema_order(op, args, kwargs), strict=True))
+
+
 def out_names(op: OpOverload) -> list[str]:
     """The names of the arguments, such as `out`, that receive the results."""
     return [a.name for a in schema(op).arguments if a.is_out]

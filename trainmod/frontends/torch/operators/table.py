@@ -10,7 +10,6 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainmod.frontends.torch import compat
@@ -18,7 +17,7 @@ from trainmod.frontends.torch.compat import OpOverload
 from trainmod.frontends.torch.operators import composites, schemas
 from trainmod.frontends.torch.operators.randomness import DRAWS
 from trainmod.frontends.torch.operators.rules import DECOMPOSITIONS, RULES, complex_numbers
-from trainmod.frontends.torch.operators.selections import SELECTIONS
+from trainmod.frontends.torch.operators.selections import NEED_ENTRIES, SELECTIONS, check_entries
 from trainmod.frontends.torch.sizes import sized_forms, sized_views
 
 
@@ -32,11 +31,12 @@ class Way(enum.Enum):
 
     # In the tracer, which needs no rule for these.
     QUERY = "answered by torch, and not recorded"
-    ASSERTION = "left out"
-    READ = "the value of a constant; refused for any other tensor"
+    ASSERTION = "a check when the graph runs, if it is of values"
+    READ = "the value of a constant; else a size, or a branch of which each way is traced"
     VIEW_CHANGE = "the tensor becomes this view of what it was"
     DRAW = "computed from uniform random numbers"
-    SELECTION = "with constant masks or counts, given a fixed shape"
+    SELECTION = "with a mask or counts, other operators and a size that depends on values"
+    NEEDS_ENTRIES = "of a selection, a check that it is not empty"
     WRITE = "this plain form is computed, and stored in the argument"
     WRITING_DECOMPOSITION = "other operators, which write to the arguments"
     COMPOSITE = "torch defines it by other operators"
@@ -53,6 +53,16 @@ class Way(enum.Enum):
 # Each way with its function, or with None where the tracer needs none or there is none.
 Handling = dict[Way, Any]
 
+
+def _is_in_range(size: Any, min: int | None = None, max: int | None = None) -> tuple[Any, str]:
+    holds = (min is None or size >= min) & (max is None or size <= max)
+    return holds, f"a size must be from {min} to {max}"
+
+
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a == b).all() if a.shape == b.shape else torch.zeros((), dtype=torch.bool)
+
+
 _QUERIES = {
     "prim::device",
     "prim::layout",
@@ -67,11 +77,18 @@ _QUERIES = {
     "aten::sym_storage_offset",
     "aten::sym_stride",
 }
-_ASSERTIONS = {"aten::_assert_async", "aten::_assert_scalar", "aten::_assert_tensor_metadata"}
+_ASSERTIONS: dict[str, Callable[..., Any]] = {
+    "aten::_assert_async": lambda holds, message="": (holds, message),
+    "aten::_assert_scalar": lambda holds, message: (holds, message),
+    "aten::_assert_tensor_metadata": lambda *_, **__: (True, ""),
+    "aten::sym_constrain_range": _is_in_range,
+    "aten::sym_constrain_range_for_size": _is_in_range,
+}
+# Each gives the scalar tensor that the operator reads.
 _READERS: dict[str, Callable[..., Any]] = {
-    "aten::_local_scalar_dense": lambda x: x.item(),
-    "aten::allclose": np.allclose,
-    "aten::equal": np.array_equal,
+    "aten::_local_scalar_dense": lambda x: x,
+    "aten::allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "aten::equal": _are_equal,
 }
 
 
@@ -102,7 +119,7 @@ def _in_tracer(op: OpOverload) -> Handling:
     if name in _QUERIES or op.namespace == "profiler":
         return {Way.QUERY: None}
     if name in _ASSERTIONS:
-        return {Way.ASSERTION: None}
+        return {Way.ASSERTION: _ASSERTIONS[name]}
     if name in _READERS:
         return {Way.READ: _READERS[name]}
     if torch.Tag.inplace_view in op.tags:
@@ -111,6 +128,8 @@ def _in_tracer(op: OpOverload) -> Handling:
     if op in DRAWS:
         return {Way.DRAW: DRAWS[op]}
     ways: Handling = {Way.SELECTION: SELECTIONS[name]} if name in SELECTIONS else {}
+    if name in NEED_ENTRIES:
+        ways[Way.NEEDS_ENTRIES] = check_entries
     # A rule may write to its arguments, but not to `out`.
     if compat.schema(op).is_mutable and (name not in RULES or schemas.out_names(op)):
         return ways | _writing(op)

@@ -32,6 +32,7 @@ class TracedCall:
             {f"output {name!r}": x for name, x in outputs}
             | {f"the gradient of {name!r}": x for name, x in trace.gradients.items()}
             | {f"buffer {name!r}": x for name, x in trace.updates.items()}
+            | {f"check {i + 1} of a batch": x.holds for i, x in enumerate(trace.conditions)}
         )
 
 

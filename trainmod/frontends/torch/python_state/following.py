@@ -22,7 +22,7 @@ from trainmod.frontends.torch.python_state.experiment import UNKNOWN, Site, Use
 from trainmod.frontends.torch.python_state.logging_only import only_logs
 from trainmod.frontends.torch.python_state.observer import CLOCK, RANDOM, is_models
 from trainmod.frontends.torch.python_state.rehearsal import Knowledge, Rehearsal
-from trainmod.frontends.torch.tracing.session import TraceAgain
+from trainmod.frontends.torch.tracing.trace import TraceAgain
 from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
 

@@ -48,6 +48,7 @@ def watched_trace(
     if seen and call not in _cleared:
         # One method may read the state that another writes.
         calls = [call, *(other for other in call.methods if other is not call)]
-        follow(calls, leaves, training.updates.keys(), seen)
+        for _ in call.findings.ways.each():
+            follow(calls, leaves, training.updates.keys(), seen)
         _cleared.add(call)
     return training, evaluation, symbols

@@ -8,10 +8,11 @@ a shortcut or choosing strides. Those are sent down the general path, and leave 
 from __future__ import annotations
 
 import enum
+import os
 import re
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import sympy
@@ -27,6 +28,8 @@ from trainmod.ir.samples import Samples
 _MESSENGERS = {*compat.QUESTION_FILES, __file__}
 # Torch's functions that work out strides, which a graph does not have.
 _LAYOUT = re.compile("contiguous|stride|should_swap|memory_format|channels_last|overlapping")
+# Torch's Python code that a model runs as it would its own.
+_LAYERS = tuple(os.path.dirname(x.__file__ or "") for x in (torch.nn, torch.distributions))
 # Calls whose C++ asks only about strides.
 _LAYOUT_CALLS = (
     *(torch.reshape, torch.Tensor.reshape, torch.Tensor.reshape_as, torch.Tensor.contiguous),
@@ -38,7 +41,16 @@ class Asker(enum.Enum):
     MODEL = enum.auto()
     CHECK = enum.auto()
     LAYOUT = enum.auto()
+    LAYER = enum.auto()
     TORCH = enum.auto()
+
+
+class CountReader(Protocol):
+    """What answers the questions that have a count in them: a size that depends on values."""
+
+    def knows(self, question: Any) -> bool | None: ...
+
+    def answer(self, question: Any, default: bool | None, asker: Asker) -> int: ...
 
 
 class Generality(enum.Enum):
@@ -53,6 +65,8 @@ class Generality(enum.Enum):
 
 class Environment(compat.SymbolTable):
     """Torch's table of symbols. Its `guards` hold only what the graph relies on."""
+
+    reader: CountReader
 
     def __init__(self, generality: Generality) -> None:
         super().__init__()
@@ -72,6 +86,7 @@ class Environment(compat.SymbolTable):
 
     def answer(self, question: Any, traced: Any, default: bool | None) -> bool | None:
         asker = _asker(sys._getframe(), question)
+        asker = Asker.TORCH if asker is Asker.LAYER else asker
         if isinstance(traced, bool):
             return self._answer(question, traced, default, asker)
         # It asks for a size as a plain number.
@@ -79,6 +94,12 @@ class Environment(compat.SymbolTable):
         if asker is Asker.MODEL:
             self.branches[sympy.Eq(question, traced)] = None
         return None
+
+    def answer_on_data(self, question: Any, default: bool | None) -> int:
+        asker = _asker(sys._getframe(), question)
+        if self.is_probing():
+            return asker is Asker.CHECK or self.reader.answer(question, default, Asker.LAYOUT)
+        return self.reader.answer(question, default, asker)
 
     def _answer(self, question: Any, hint: bool, default: bool | None, asker: Asker) -> bool | None:
         """The answer, if it needs no condition. `default` leads to a path that suits any size."""
@@ -109,6 +130,8 @@ class Environment(compat.SymbolTable):
 
     def branch(self, question: Any) -> bool:
         """The answer to a comparison that the model hands to torch, as in `is_causal=n > 1`."""
+        if compat.hint(question) is None:
+            return bool(self.reader.answer(compat.formula(question), None, Asker.MODEL))
         answer = self._answer(compat.formula(question), compat.hint(question), None, Asker.MODEL)
         return self.assume(question) if answer is None else answer
 
@@ -116,6 +139,8 @@ class Environment(compat.SymbolTable):
         """The answer to `question` if it is the same at all sizes, and else None."""
         if isinstance(question, bool):
             return question
+        if compat.hint(question) is None:
+            return self.reader.knows(compat.formula(question))
         fact = question if compat.hint(question) else torch.sym_not(question)
         if self.generality is Generality.NONE or self.always(compat.formula(fact)):
             compat.check(fact)
@@ -189,7 +214,10 @@ def _asker(frame: FrameType, question: Any) -> Asker:
         return Asker.LAYOUT
     # A sort of the strides compares them in a method of its key.
     asking = frame.f_back if frame.f_code.co_name == "__lt__" and frame.f_back else frame
-    return Asker.LAYOUT if _LAYOUT.search(asking.f_code.co_qualname) else Asker.TORCH
+    if _LAYOUT.search(asking.f_code.co_qualname):
+        return Asker.LAYOUT
+    is_layer = is_python and frame.f_code.co_filename.startswith(_LAYERS)
+    return Asker.LAYER if is_layer else Asker.TORCH
 
 
 def _skips_a_shortcut(fact: Any) -> bool:

@@ -15,12 +15,13 @@ from torch import SymBool, SymFloat, SymInt
 from torch.overrides import TorchFunctionMode
 
 from trainmod.frontends.torch import compat, process
+from trainmod.frontends.torch.branches import numbers
 from trainmod.frontends.torch.compat import FakeTensor, tree_map_only
 from trainmod.frontends.torch.sizes import sized_forms, sized_views
 
 
 @contextlib.contextmanager
-def keeping_sizes() -> Iterator[None]:
+def keeping_sizes(has_counts: bool) -> Iterator[None]:
     plain_len, plain_sqrt, plain_attention = len, math.sqrt, F.scaled_dot_product_attention
 
     def size_len(x: Any) -> Any:
@@ -36,8 +37,8 @@ def keeping_sizes() -> Iterator[None]:
 
     with (
         process.replaced_here(builtins, "len", size_len),
-        process.replaced_here(builtins, "min", _extreme(min, torch.sym_min)),
-        process.replaced_here(builtins, "max", _extreme(max, torch.sym_max)),
+        process.replaced_here(builtins, "min", _extreme(min, torch.sym_min, has_counts)),
+        process.replaced_here(builtins, "max", _extreme(max, torch.sym_max, has_counts)),
         process.replaced_here(F, "scaled_dot_product_attention", attention),
         process.replaced_here(math, "sqrt", size_sqrt),
         # Else the gradient of a write to a view is found by strides, which hold at one size only.
@@ -49,12 +50,18 @@ def keeping_sizes() -> Iterator[None]:
         yield
 
 
-def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+def _extreme(
+    plain: Callable[..., Any], symbolic: Callable[..., Any], has_counts: bool
+) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         kinds = set(map(type, args))
         is_of_sizes = SymInt in kinds and kinds <= {int, SymInt}
         if is_of_sizes and len(args) > 1 and not kwargs:
             return functools.reduce(symbolic, args)
+        if has_counts and len(args) > 1 and not kwargs:
+            chosen = numbers.extreme(args, largest=symbolic is torch.sym_max)
+            if chosen is not None:
+                return chosen
         return plain(*args, **kwargs)
 
     return extreme
@@ -79,6 +86,4 @@ class _SizedCalls(TorchFunctionMode):
 
 
 def _answered(question: Any) -> bool:
-    if compat.hint(question) is None:
-        return bool(question)
     return bool(compat.symbol_table(question).branch(question))

@@ -125,6 +125,14 @@ def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: A
     return tuple(torch.ops.aten.slice(input, dim, *ends) for ends in pairwise([*edges, None]))
 
 
+def _unbind(input: Tensor, dim: int = 0) -> Any:
+    """Of a selection, whose every length is then traced."""
+    size = input.shape[dim]
+    if isinstance(size, int) or compat.hint(size) is not None:
+        return NotImplemented
+    return tuple(input.select(dim, i) for i in range(size))
+
+
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
     """`x` with the dynamic integers of `index` applied, and what is left of the index."""
     parts = index if isinstance(index, tuple) else (index,)
@@ -160,6 +168,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.split, Tensor.split), _split),
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),
+    **dict.fromkeys((torch.unbind, Tensor.unbind), _unbind),
     torch.linspace: _linspace,
     torch.logspace: _logspace,
     torch.hann_window: _cosine_window(0.5, -0.5),

@@ -35,22 +35,28 @@ def is_dynamic(args: Any) -> bool:
     )
 
 
-def _hint(size: Size) -> int:
-    return size if isinstance(size, int) else int(compat.hint(size))
+def _hint(size: Size) -> int | None:
+    """The size as it is traced, or None if it depends on values."""
+    hint = size if isinstance(size, int) else compat.hint(size)
+    return None if hint is None else int(hint)
+
+
+def _in_order(env: Environment, a: Size, b: Size) -> tuple[Size, Size] | None:
+    """The two sizes, the smaller first, if it is the same one at all sizes."""
+    m, n = _hint(a), _hint(b)
+    if (m is None or n is None or m <= n) and env.decide(a <= b):
+        return a, b
+    return (b, a) if (m is None or n is None or n <= m) and env.decide(b <= a) else None
 
 
 def _smaller(env: Environment, a: Size, b: Size) -> Size:
-    low, high = (a, b) if _hint(a) <= _hint(b) else (b, a)
-    if env.decide(low <= high):
-        return low
-    return high if _hint(a) == _hint(b) and env.decide(high <= low) else torch.sym_min(a, b)
+    pair = _in_order(env, a, b)
+    return torch.sym_min(a, b) if pair is None else pair[0]
 
 
 def _larger(env: Environment, a: Size, b: Size) -> Size:
-    low, high = (a, b) if _hint(a) <= _hint(b) else (b, a)
-    if env.decide(low <= high):
-        return high
-    return low if _hint(a) == _hint(b) and env.decide(high <= low) else torch.sym_max(a, b)
+    pair = _in_order(env, a, b)
+    return torch.sym_max(a, b) if pair is None else pair[1]
 
 
 def _from_front(env: Environment, index: Size, size: Size) -> Size:
@@ -62,6 +68,8 @@ def _from_front(env: Environment, index: Size, size: Size) -> Size:
 
 def _simplest(env: Environment, size: Size, *candidates: Size) -> Size:
     """`size`, or a number or candidate that it always equals."""
+    if _hint(size) is None:
+        return size
     for candidate in (_hint(size), *candidates):
         is_equal = size == candidate
         if isinstance(is_equal, torch.SymBool) and env.always(compat.formula(is_equal)):
@@ -138,7 +146,8 @@ def pieces(x: Tensor, length: Size, axis: int) -> tuple[Tensor, ...]:
     env = compat.symbol_table(size if isinstance(size, torch.SymInt) else length)
     compat.check(length > 0, lambda: f"split_size must be positive, but is {length}")
     number = _simplest(env, (size + length - 1) // length)
-    count = max(_hint(number), 1)
+    number = int(number) if _hint(number) is None else number
+    count = max(_hint(number) or 0, 1)
     compat.check(number <= count)
     env.doubt(number)
     env.depends_on_hints |= isinstance(number, torch.SymInt)
@@ -174,7 +183,9 @@ def _squeeze(env: Environment, func: OpOverload, x: Tensor, axes: Any = None) ->
     dropped = set()
     for axis in chosen if x.ndim else ():
         is_one = env.decide(x.shape[axis] == 1)
-        if is_one is None and _hint(x.shape[axis]) == 1:
+        if _hint(x.shape[axis]) is None:
+            is_one = env.branch(x.shape[axis] == 1)
+        elif is_one is None and _hint(x.shape[axis]) == 1:
             is_one = env.depends_on_hints = True
             compat.check(x.shape[axis] == 1)
         elif is_one is None:

@@ -17,10 +17,13 @@ from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.sizes import sized_calls
 from trainmod.frontends.torch.sizes.expressions import from_torch
 from trainmod.frontends.torch.sizes.questions import Environment, Generality
-from trainmod.ir import dims
+from trainmod.ir import counts, dims
+from trainmod.ir.counts import Count
 from trainmod.ir.samples import Samples
 
 _UNBOUNDED = 1 << 62
+# What a count is taken to be where only strides depend on it.
+_LARGE_COUNT = 1009
 
 
 class Symbols:
@@ -44,6 +47,7 @@ class Symbols:
         self._fixed = fixed or {}
         self._sizes: dict[str, Any] = {}
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._counts: dict[sympy.Symbol, Count] = {}
         self._may_be_fixed: set[str] = set()
         self._may_be_empty: Callable[[str], bool] | None = None
 
@@ -124,16 +128,39 @@ class Symbols:
         self._ours[symbol] = dims.symbol(name, hint, may_be_zero=least == 0)
         return size
 
+    def new_count(self, *, signed: bool) -> tuple[Count, torch.SymInt]:
+        """A size that depends on values, as we and as torch have it."""
+        size = self.environment.new_count(signed=signed)
+        theirs, example = compat.formula(size), _LARGE_COUNT + 2 * len(self._counts)
+        self._counts[theirs] = counts.count(str(theirs), example, signed=signed)
+        return self._counts[theirs], size
+
+    def equate(self, *sides: Any) -> None:
+        """Note that two of torch's formulas are equal, if one is a count."""
+        for count in reversed(self._counts):
+            if count in sides:
+                (other,) = set(sides) - {count}
+                # Values that have the count in their shape would not broadcast as a 1 does.
+                if other not in (0, 1) and count not in other.free_symbols:
+                    self.environment.equate(count, other)
+                    return
+
+    def translated(self, formula: Any) -> Any:
+        """A formula in torch's symbols, in ours."""
+        return from_torch(formula).xreplace(self._ours | self._counts)
+
     @contextlib.contextmanager
-    def keeping_len_dynamic(self) -> Iterator[None]:
+    def keeping_len_dynamic(self, has_counts: bool) -> Iterator[None]:
         """Keep `len`, and the other functions that would make an int of a size, from fixing it."""
-        with sized_calls.keeping_sizes() if self._ours else contextlib.nullcontext():
+        is_needed = self._ours or has_counts
+        with sized_calls.keeping_sizes(has_counts) if is_needed else contextlib.nullcontext():
             yield
 
     @property
     def eliminated(self) -> int:
         """How many symbols, and clamps of slices, the traced code has shown to be needless."""
-        return len(self.environment.replacements) + self.environment.count_decided()
+        replaced = self.environment.replacements.keys() & self._ours.keys()
+        return len(replaced) + self.environment.count_decided()
 
     def samples(self) -> dict[str, Array]:
         """Combinations of sizes from the declared ranges, as a column for each dimension."""
@@ -153,7 +180,7 @@ class Symbols:
             return size
         expression = compat.formula(size)
         if expression.free_symbols:
-            expression = from_torch(expression).xreplace(self._ours)
+            expression = self.translated(expression)
         if expression.free_symbols:
             return expression
         return int(expression) if isinstance(size, torch.SymInt) else float(expression)
@@ -162,8 +189,9 @@ class Symbols:
         return tuple(self.expression(size) for size in sizes)
 
     def depends_on_data(self, sizes: Iterable[Any]) -> bool:
+        """Whether torch has made up a size for an operator that is not among the selections."""
         return any(
-            not compat.formula(size).free_symbols <= self._ours.keys()
+            not compat.formula(size).free_symbols <= self._ours.keys() | self._counts.keys()
             for size in sizes
             if isinstance(size, torch.SymInt)
         )

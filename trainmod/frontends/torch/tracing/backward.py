@@ -30,8 +30,8 @@ def loss_of(outputs: Sequence[tuple[str, Tensor]], tracer: Tracer) -> Tensor:
 
 def gradients(
     tracer: Tracer, stand_ins: StandIns, names: Sequence[str], model: nn.Module
-) -> dict[str, Value]:
-    """The `.grad` of each trained weight among `names`, which are those of `model`."""
+) -> tuple[dict[str, Value], bool]:
+    """The `.grad` of each trained weight among `model`'s `names`, and whether any has one."""
     fakes = stand_ins.fakes
     known = {id(x) for x in fakes.values()}
     for name, x in model.named_parameters():
@@ -47,15 +47,11 @@ def gradients(
                 "method has among its parameters. Register it in both, or detach it."
             )
     found = {name: fakes[name].grad for name in names if name in stand_ins.trained}
-    if all(gradient is None for gradient in found.values()):
-        raise ExportError(
-            "there is nothing to train: the loss does not depend on any weight that requires a "
-            "gradient. Look for .detach() or torch.no_grad() between the weights and the loss."
-        )
-    return {
+    values = {
         name: ops.full(fakes[name].shape, 0.0) if gradient is None else tracer.read(gradient)
         for name, gradient in found.items()
     }
+    return values, any(gradient is not None for gradient in found.values())
 
 
 def check_strays(stand_ins: StandIns) -> list[str]:

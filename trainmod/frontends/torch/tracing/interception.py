@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat, process
+from trainmod.frontends.torch.branches import messages, scalars
+from trainmod.frontends.torch.branches.numbers import Number
 from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.snapshot import untraced
-from trainmod.frontends.torch.tracing import reading
 from trainmod.frontends.torch.tracing.location import Location, is_users
 from trainmod.frontends.torch.tracing.stand_ins import StandIns
 from trainmod.frontends.torch.tracing.tracer import Tracer
@@ -73,6 +74,8 @@ class Interception(TorchFunctionMode):
         if func in _BACKWARD:
             with self:
                 return redispatch_function(func, types, args, kwargs)
+        if (read := scalars.read(self._tracer, func, args, kwargs)) is not NotImplemented:
+            return read
         result = func(*args, **kwargs)
         # As `x.add_(1)` and `x.float()` return `x` itself.
         is_same = args and isinstance(result, Tensor) and result is args[0]
@@ -81,6 +84,8 @@ class Interception(TorchFunctionMode):
     def _substituted(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             return self._stand_ins.of(x)
+        if type(x) is Number:
+            return x.tensor
         if type(x) is dict:
             return {key: self._substituted(item) for key, item in x.items()}
         if type(x) is slice:
@@ -110,7 +115,7 @@ class Interception(TorchFunctionMode):
         if isinstance(x, FakeTensor):
             x = tracer.contents(x)
             if x is None or args[0].is_complex():
-                raise reading.data_dependent(tracer.location())
+                raise messages.data_dependent(tracer.location())
         with untraced():
             array = func(x, *args[1:], **kwargs).view()
         array.flags.writeable = False
@@ -123,7 +128,7 @@ class Interception(TorchFunctionMode):
             frames = traceback.walk_tb(error.__traceback__)
             if any(is_users(frame.f_code.co_filename) for frame, _ in frames):
                 if isinstance(cause, compat.DATA_DEPENDENT_ERRORS):
-                    cause = reading.data_dependent(location)
+                    cause = messages.data_dependent(location)
                 raise ExportError(
                     f"the model caught an error that the code {location} raises only when it is "
                     f"traced, so the artifact would always take the `except` path: {cause}"

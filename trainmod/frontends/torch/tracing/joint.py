@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from trainmod.errors import ExportError
+from trainmod.frontends.torch.branches import raising
+from trainmod.frontends.torch.branches.exploring import explored
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.sizes.symbols import Symbols
-from trainmod.frontends.torch.tracing.session import Around, Trace, TraceAgain, session
+from trainmod.frontends.torch.tracing.session import Around, session
+from trainmod.frontends.torch.tracing.trace import Trace, TraceAgain
 from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
 
@@ -52,18 +56,40 @@ def _trace(
     *,
     evaluate: bool,
 ) -> Trace:
+    once = functools.partial(_trace_one_way, call, leaves, symbols, shapes, around, evaluate)
+    traced = explored(once, call.findings.ways, leaves, evaluate=evaluate)
+    if not (evaluate or traced.has_gradient):
+        raise ExportError(
+            "there is nothing to train: the loss does not depend on any weight that requires a "
+            "gradient. Look for .detach() or torch.no_grad() between the weights and the loss."
+        )
+    return traced
+
+
+def _trace_one_way(
+    call: Call,
+    leaves: Mapping[str, Value],
+    symbols: Symbols,
+    shapes: Mapping[str, list[Any]],
+    around: Around | None,
+    evaluate: bool,
+) -> Trace:
     failure = None
     while True:
+        learnt = call.findings.ways.learnt
         try:
             with session([call], symbols) as running:
                 return running.run(call, shapes, leaves, evaluate=evaluate, around=around)
         except TraceAgain:
             continue
         except ExportError as error:
+            # Torch's parser, or the model, may have made another error of a TraceAgain.
+            if call.findings.ways.learnt != learnt:
+                continue
             if failure is not None:
                 call.findings.escapes = False
                 raise failure from failure.__cause__
-            if error.__cause__ is None or call.findings.escapes:
+            if error.__cause__ is None or call.findings.escapes or raising.is_deliberate(error):
                 raise
             # Code that no mode intercepts may have failed on meeting a real weight.
             failure, call.findings.escapes = error, True

@@ -1,41 +1,42 @@
-"""Python code that reads a tensor's value: fine for a constant, an error for anything else."""
+"""Python code that reads a tensor's value: that of a constant, or else what `Reader` answers."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat
-from trainmod.frontends.torch.tracing.location import Location, frames_from
+from trainmod.frontends.torch.branches.messages import data_dependent, known_check
+from trainmod.frontends.torch.branches.reader import Reader
+from trainmod.frontends.torch.tracing.location import Location
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import evaluate
 from trainmod.ir.graph import walk
-from trainmod.ir.value import Value
+from trainmod.ir.value import BOOL, FLOAT, Value
 
 
-def data_dependent(location: Location) -> ExportError:
-    return ExportError(
-        f"data-dependent control flow cannot be exported: the code {location} reads a tensor's "
-        "value (an `if` on a tensor, .item(), .tolist() or .numpy()), and that value changes from "
-        "step to step. Keep it a tensor: compute both branches and choose with torch.where."
-    )
-
-
-def read(
-    reader: Callable[..., Any], args: Sequence[Any], location: Location, seen: dict[str, Location]
-) -> Any:
-    """`reader` of `args` as arrays. The named constants that it rests on are added to `seen`."""
-    values = [x for x in args if isinstance(x, Value)]
-    if _is_draw_below_zero(values[0]) or _is_check_of_variances():
+def read(value: Value, reader: Reader, location: Location, seen: dict[str, Location]) -> Any:
+    """The number in `value`. The named constants that it rests on are added to `seen`."""
+    if _is_draw_below_zero(value):
         return False
-    if not _are_fixed(values, location, seen):
+    if known := known_check(sys._getframe()):
+        passing, reason = known
+        reader.require(value if passing else ~value, reason)
+        return passing
+    if _are_fixed([value], location, seen):
+        return evaluate([value])[0].item()
+    if value.dtype == BOOL:
+        return reader.truth(value)
+    if value.dtype == FLOAT:
+        reader.try_with_casts()
         raise data_dependent(location)
-    return reader(*evaluate(values), *args[len(values) :])
+    reader.note_read()
+    return reader.size(value)
 
 
 def contents(value: Value, location: Location, seen: dict[str, Location]) -> torch.Tensor | None:
@@ -59,12 +60,6 @@ def _are_fixed(values: Sequence[Value], location: Location, seen: dict[str, Loca
         if value.op is prims.CONSTANT and value["name"] is not None:
             seen.setdefault(value["name"], location)
     return True
-
-
-def _is_check_of_variances() -> bool:
-    """`gaussian_nll_loss` reads a value only to reject a negative variance, and then clamps."""
-    code = torch.nn.functional.gaussian_nll_loss.__code__
-    return any(frame.f_code is code for frame, _ in frames_from(sys._getframe()))
 
 
 def _is_draw_below_zero(value: Value) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat, process
+from trainmod.frontends.torch.branches import messages, numbers
+from trainmod.frontends.torch.branches.padded import padded
 from trainmod.frontends.torch.calling import Call
 from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.operators import randomness
@@ -20,10 +21,11 @@ from trainmod.frontends.torch.operators.composites import substituted
 from trainmod.frontends.torch.sizes.symbols import Symbols
 from trainmod.frontends.torch.snapshot import Snapshot, preserved
 from trainmod.frontends.torch.tensors import half_types, numpy_dtype, widened
-from trainmod.frontends.torch.tracing import backward, reading
+from trainmod.frontends.torch.tracing import backward
 from trainmod.frontends.torch.tracing.interception import Interception
 from trainmod.frontends.torch.tracing.location import Location, describe_modules, locate
 from trainmod.frontends.torch.tracing.stand_ins import StandIns, leaves_under
+from trainmod.frontends.torch.tracing.trace import Trace, TraceAgain
 from trainmod.frontends.torch.tracing.tracer import Tracer
 from trainmod.frontends.torch.tracing.updates import Changes, places_of
 from trainmod.ir import primitives as prims
@@ -33,32 +35,6 @@ from trainmod.ir.value import Value
 Around = Callable[[Snapshot, Tracer, bool], contextlib.AbstractContextManager[Any]]
 
 
-@dataclass
-class Trace:
-    inputs: dict[str, Value]
-    outputs: list[tuple[str, Value]]
-    captured: dict[str, Value]
-    gradients: dict[str, Value] = field(default_factory=dict)
-    updates: dict[str, Value] = field(default_factory=dict)
-    values_read: dict[str, Location] = field(default_factory=dict)
-    draws: list[tuple[Any, list[Value]]] = field(default_factory=list)
-    # The buffers and weights that an eval call wrote to, each with the value that it had.
-    discarded: dict[str, Value] = field(default_factory=dict)
-    # Each value that a tensor has held since the session began, in the order that it came to.
-    order: list[Value] = field(default_factory=list)
-    # The positions in `order` where a checkpointed block ran again, with its number.
-    repeated: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def results(self) -> list[Value]:
-        named = (self.captured, self.gradients, self.updates)
-        return [x for _, x in self.outputs] + [x for values in named for x in values.values()]
-
-
-class TraceAgain(ExportError):
-    """The trace is void, but it has added to `Call.findings` what a new session needs."""
-
-
 @contextlib.contextmanager
 def session(calls: Sequence[Call], symbols: Symbols) -> Iterator[Session]:
     """Python state that one run leaves is there for the next, and is put back at the end."""
@@ -66,10 +42,12 @@ def session(calls: Sequence[Call], symbols: Symbols) -> Iterator[Session]:
     tracer = Tracer(symbols, names, {x for call in calls for x in half_types(call.model)})
     others = {name: x for call in calls for name, x in call.arguments.items()}
     others |= {type(call.model).__name__ + str(i): call.model for i, call in enumerate(calls)}
+    reading = [call.findings.ways for call in calls if call.findings.ways.reads_values]
     with (
         process.interrupts_held(),
+        numbers.kept_as_tensors(reading),
         preserved(calls[0].model, others) as snapshot,
-        _tracing(symbols, names),
+        _tracing(symbols, names, has_counts=bool(reading)),
     ):
         yield Session(calls, symbols, tracer, snapshot)
 
@@ -108,6 +86,7 @@ class Session:
         """One training step or eval call, with `leaves` for the weights and buffers."""
         evaluate = evaluate or not call.trains
         draws = len(self.tracer.draws)
+        self.tracer.reader.begin(call.findings.ways, evaluate=evaluate)
         with self.tracer:
             self._stand_ins.reset(leaves)
         self._install()
@@ -130,7 +109,7 @@ class Session:
         result.order = list(self.tracer.bindings.order)
         result.repeated = dict(self.tracer.repeated)
         result.draws = self.tracer.draws[draws:]
-        return result
+        return padded(result, self.tracer.reader, call.findings.warnings)
 
     def _install(self) -> None:
         """Put stand-ins into the model itself, where handing them to operations is not enough."""
@@ -194,10 +173,11 @@ class Session:
             values_read=tracer.values_read,
         )
         if not evaluate:
-            result.gradients = self._differentiate(call, backward.loss_of(outputs, tracer))
+            found = self._differentiate(call, backward.loss_of(outputs, tracer))
+            result.gradients, result.has_gradient = found
         return result
 
-    def _differentiate(self, call: Call, loss: Tensor) -> dict[str, Value]:
+    def _differentiate(self, call: Call, loss: Tensor) -> tuple[dict[str, Value], bool]:
         stand_ins = self._stand_ins
         stand_ins.escaped |= any(not isinstance(x, FakeTensor) for x in leaves_under(loss))
         if loss.requires_grad and not stand_ins.escaped:
@@ -232,7 +212,7 @@ class Session:
 
 
 @contextlib.contextmanager
-def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
+def _tracing(symbols: Symbols, names: Mapping[int, str], has_counts: bool) -> Iterator[None]:
     with (
         process.quiet(),
         torch.inference_mode(False),
@@ -241,7 +221,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
         # Libraries check these flags to leave out shortcuts that read a tensor's value.
         compat.compiling(process.replaced_here),
         substituted(),
-        symbols.keeping_len_dynamic(),
+        symbols.keeping_len_dynamic(has_counts),
         compat.fake_tensors(symbols.environment),
     ):
         try:
@@ -256,7 +236,7 @@ def _tracing(symbols: Symbols, names: Mapping[int, str]) -> Iterator[None]:
 def _explained(error: Exception, location: Location) -> ExportError:
     is_branch = any(x in str(error) for x in (".numpy()", "Operator cond", "Operator while"))
     if is_branch or isinstance(error, compat.DATA_DEPENDENT_ERRORS):
-        return reading.data_dependent(location)
+        return messages.data_dependent(location)
     if str(error).startswith("Cannot swap"):
         return ExportError(
             f"swap_tensors cannot be exported. It is called {location}. Write with copy_ instead."

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.branches.reader import Reader
 from trainmod.frontends.torch.compat import OpOverload, TorchDispatchMode, tree_leaves
 from trainmod.frontends.torch.operators import randomness, schemas
 from trainmod.frontends.torch.operators.rules import complex_numbers
@@ -47,6 +48,7 @@ class Tracer(TorchDispatchMode):
         self._binder = ResultBinder(self.bindings, symbols)
         self._handling = functools.cache(handling)
         self._decomposing: list[OpOverload] = []
+        self.reader = Reader(symbols, self.location, lambda: bool(self._decomposing))
         self._forward_locations: dict[int, Location] = {}
         # Named constants whose values Python code has read.
         self.values_read: dict[str, Location] = {}
@@ -66,6 +68,10 @@ class Tracer(TorchDispatchMode):
     def contents(self, tensor: Tensor) -> Tensor | None:
         """`tensor` as a real one, unless it changes from step to step."""
         return reading.contents(self.read(tensor), self.location(), self.values_read)
+
+    def size(self, tensor: Tensor, usual: Any = None) -> Any:
+        """The number in `tensor` as a size, with `usual` for its bound if it has no other."""
+        return self.reader.size(self.read(tensor), self._symbols.expression(usual))
 
     def location(self) -> Location:
         """Where the model is. In the backward pass, the forward call that is differentiated."""
@@ -91,23 +97,25 @@ class Tracer(TorchDispatchMode):
         if Way.QUERY in ways:
             return op(*args, **kwargs)
         if Way.ASSERTION in ways:
-            return None
+            return self._assert(*ways[Way.ASSERTION](*args, **kwargs))
         if kwargs.get("dtype") in self._widened:
             kwargs = kwargs | {"dtype": torch.float32}
         self._note_location()
         for way, function in ways.items():
             match way:
                 case Way.READ:
-                    values = [self.read(x) if isinstance(x, Tensor) else x for x in args]
-                    return reading.read(function, values, self.location(), self.values_read)
+                    with self:
+                        scalar = self.read(function(*args, **kwargs))
+                    return reading.read(scalar, self.reader, self.location(), self.values_read)
                 case Way.VIEW_CHANGE:
                     return self._change_view(op, function, args, kwargs)
                 case Way.DRAW:
                     return self._draw(op, function, args, kwargs)
                 case Way.SELECTION:
-                    if fixed := function(self.contents, op, *args, **kwargs):
-                        with self:
-                            return fixed()
+                    if form := function(self, op, *args, **kwargs):
+                        return self._decompose(op, form, (), {})
+                case Way.NEEDS_ENTRIES if not self._decomposing:
+                    function(op, schemas.by_name(op, args, kwargs))
                 case Way.WRITE:
                     return self._write(op, function, args, kwargs)
                 case Way.WRITING_DECOMPOSITION:
@@ -115,6 +123,12 @@ class Tracer(TorchDispatchMode):
                 case Way.COMPOSITE:
                     return self._decompose(op, function, args, kwargs)
         return self._compute(op, ways, args, kwargs)
+
+    def _assert(self, holds: Any, message: str) -> None:
+        if isinstance(holds, Tensor):
+            self.reader.require(self.read(holds), message)
+        else:
+            compat.check(holds, lambda: message)
 
     def _note_location(self) -> None:
         """Keep the place of this call, for errors in its backward pass."""

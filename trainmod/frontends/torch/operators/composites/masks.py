@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmod.frontends.torch import compat
+
 
 def put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
@@ -18,11 +20,14 @@ def put(
         return NotImplemented
     axis, mask = next((i, index.bool()) for i, index in enumerate(indices) if index is not None)
     before, after = x.shape[:axis], x.shape[axis + mask.ndim :]
-    if mask.shape != x.shape[axis : axis + mask.ndim]:
-        raise IndexError(f"a mask of shape {mask.shape} does not fit a tensor of {x.shape}")
+    for size, wanted in zip(mask.shape, x.shape[axis : axis + mask.ndim], strict=True):
+        compat.check_index(size == wanted, lambda: f"a mask does not fit shape {x.shape}")
     rank = axis + 1 + len(after)
     values = values.reshape((*(1,) * rank, *values.shape)[-rank:])
     if not isinstance(values.shape[axis], int) or values.shape[axis] != 1:
+        if compat.running_node_number() is None:
+            fits = mask.sum() == values.shape[axis]
+            compat.check_tensor(fits, "the mask must select one place for each value")
         # The nth selected place takes the nth value.
         nth = torch.where(mask.flatten(), mask.flatten().cumsum(0), 0)
         values = torch.constant_pad_nd(values, (0, 0) * len(after) + (1, 0)).index_select(axis, nth)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import constraints
 
 from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.process import replaced_here
@@ -57,6 +58,11 @@ def _unreduced_linear_loss(
     return losses
 
 
+def _is_on_simplex(_: object, x: Tensor) -> Tensor:
+    """PyTorch allows the sum an error of 1e-6, which another order of adding may pass."""
+    return (x >= 0).all(-1) & ((x.sum(-1) - 1).abs() < 1e-4)
+
+
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     """Put the replacements in place, for this thread."""
@@ -67,7 +73,7 @@ def patched() -> Iterator[None]:
         replaced_here(*compat.DETECT_CAUSAL_MASK, is_causal),
         replaced_here(*compat.CHUNKED_LOSS, _linear_loss),
         replaced_here(*compat.CHUNKED_LOSS_UNREDUCED, _unreduced_linear_loss),
-        replaced_here(*compat.VALIDATES_DISTRIBUTIONS, False),
+        replaced_here(type(constraints.simplex), "check", _is_on_simplex),
         replaced_here(*compat.ATTENTION_FAST_PATH, False),
     ):
         yield

@@ -11,6 +11,7 @@ from typing import Any
 from trainmod.frontends.torch.operators.rules.registry import Result, rule
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
+from trainmod.ir.counts import counts_in
 from trainmod.ir.value import FLOAT, Value
 
 
@@ -138,11 +139,14 @@ def batch_norm(outs: list[Result], x: Value, weight: Any, bias: Any, *options: A
     results: list[Any] = _shaped(
         outs, _affine(_normalised(x, mean, rstd), weight, bias), mean, rstd
     )
-    count = ops.as_value(dims.numel(x.shape[axis] for axis in _all_but_channels(x)), FLOAT)
+    size = dims.numel(x.shape[axis] for axis in _all_but_channels(x))
+    count = ops.as_value(size, FLOAT)
     unbiased = variance * (count / ops.maximum(count - 1.0, 1.0))
     for position, old, new in zip((3, 4), running, (mean, unbiased), strict=False):
         if old is not None:
             moved = old * (1 - momentum) + new * momentum
+            if counts_in(size):  # an empty selection leaves the statistics alone
+                moved = ops.where(count > 0, moved, old)
             results.append((position, ops.reshape(moved, (-1,))))
     return results
 
