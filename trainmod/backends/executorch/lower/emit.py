@@ -12,7 +12,7 @@ from trainmod.backends.executorch.format import ours, schema, weight_names
 from trainmod.backends.executorch.format.container import Pte
 from trainmod.backends.executorch.lower import kernels, memory, xnnpack
 from trainmod.backends.executorch.lower import own_primitives as own
-from trainmod.backends.executorch.lower.kernels import Kernel
+from trainmod.backends.executorch.lower.kernels import Item, Kernel
 from trainmod.backends.executorch.lower.memory import Place
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.backends.executorch.lower.xnnpack import Node
@@ -155,6 +155,7 @@ class Emitter:
         if value.op is prims.STATE:
             return self.state(value["name"])
         root, static = memory.origin(value), dims.is_static(*value.shape)
+        static = static and value.op is not prims.TRIM
         place, shape = self._places.get(value), self._sizes.shape(value)
         is_stored = root.op is prims.CONSTANT and static
         index = self._store.constant(root["array"]) if is_stored else None
@@ -225,13 +226,21 @@ class Emitter:
         self.serves.append(serves)
 
     def _call_kernel(self, kernel: Kernel, value: Value, serves: int) -> None:
-        args = [self._argument(argument) for argument in (*kernel.args, value)]
+        args = [
+            self._item(x.scalar, serves) if isinstance(x, Item) else self._argument(x)
+            for x in (*kernel.args, value)
+        ]
         if "::" in kernel.name:
             self._emit(kernel.name, args, serves)
             return
         # An ATen kernel also takes a place for what it returns.
         returned = [value.inputs[1], value] if value.op is own.TOPK_INTO else value
         self._emit(f"aten::{kernel.name}", [*args, self._argument(returned)], serves)
+
+    def _item(self, scalar: Value, serves: int) -> int:
+        number = self._add("Int", {"value": 0})
+        self._emit("aten::_local_scalar_dense", [self.tensor(scalar), number], serves)
+        return number
 
     def _call_node(self, node: Node, value: Value, serves: int) -> None:
         keys = tuple(self._store.key(weight["array"]) for weight in node.weights)

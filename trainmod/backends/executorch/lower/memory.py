@@ -88,7 +88,9 @@ def separate_results(graph: Graph) -> Graph:
             root.op in (prims.INPUT, prims.STATE, prims.CONSTANT)
             or offset_in_input(root) is not None
         )
-        if fixed or root in claimed:
+        if x.op is prims.TRIM and x in claimed:  # a copy would have the size of its bound
+            x = root = Value(x.op, x.inputs, **x.attrs)
+        elif fixed or root in claimed:
             x = root = Value(own.COPY, [x])
         claimed.add(root)
         return x

@@ -15,6 +15,7 @@ from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.ops import DType
+from trainmod.ir.outputs import output_shape
 from trainmod.ir.program import JointMethod
 from trainmod.ir.value import Value
 
@@ -42,7 +43,7 @@ def lower_graph(
     ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
     for fqn in dict.fromkeys([*own_state, *read]):
         ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
-    results = [_value_info(name, value.shape, value.dtype) for name, value in outputs.items()]
+    results = [_value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
     return onnx.helper.make_graph(b.nodes, title, ports, results)
 
 
