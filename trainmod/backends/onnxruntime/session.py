@@ -173,6 +173,7 @@ class BoundSession:
             trim_heap()
         session = _open(data, options, _session_options(options, program, method))
         self._binding = Binding(session) if on_device else cpu_binding(session)
+        self._trains = program.manifest.methods[method].trains
         if self._has_budget:
             self._binding.shrink_after_runs()
             trim_heap()
@@ -222,7 +223,7 @@ class BoundSession:
             self._binding.run()
         except Exception as error:
             raise errors.run_error(error) from error
-        if self._has_budget:
+        if self._has_budget and self._trains:  # a decoder's next step reuses what this one freed
             trim_heap()
         for node, probe in self._probes:
             _check_probe(node, probe)
@@ -240,7 +241,8 @@ class BoundSession:
     def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""
         # An output that the runtime allocates would keep its part of the arena until the next run.
-        sizes = _symbol_sizes(self._ports, inputs) if self._has_budget else {}
+        # It would also have to be copied, and an inference method's may be a whole cache.
+        sizes = _symbol_sizes(self._ports, inputs) if self._has_budget or not self._trains else {}
         fresh = {}
         for name, port, staging in self._outputs:
             if staging is not None:
