@@ -1,0 +1,90 @@
+"""Tokens a second from a chat model with a key-value cache, beside Transformers and llama.cpp."""
+
+from __future__ import annotations
+
+import shutil
+import statistics
+from contextlib import ExitStack
+from typing import Any
+
+from benchmarks.formatting import number, table
+from benchmarks.lab import Lab, say
+from benchmarks.process import WorkerError
+from benchmarks.race import in_turn
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS = 5
+# Each backend and `quantize`.
+EXPORTS = (
+    ("onnxruntime", "int8"),
+    ("onnxruntime", "int8-dynamic"),
+    ("executorch", "none"),
+    ("executorch", "int8"),
+)
+_CODE = "benchmarks.contenders.generation"
+_TRANSFORMERS = "Transformers `generate`, float32"
+_LLAMA = "llama.cpp, Q8_0"
+
+
+def _downloaded() -> str:
+    """The model's folder, as workers may not use the network."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def run(lab: Lab, model: str | None = None) -> str:
+    """Export, measure, and return the table. `model` is a folder to take in place of MODEL."""
+    model, root = model or _downloaded(), lab.cache / "generation"
+    workers, notes = {}, {}
+    with ExitStack() as stack:
+
+        def start(label: str, name: str, kind: str, runtime: str | None, **options: Any) -> None:
+            say(f"starting {label}")
+            worker = stack.enter_context(lab.worker(root / name, "run", runtime=runtime))
+            try:
+                worker.create(f"{_CODE}:{kind}", **options)
+                worker.call("rates")  # which warms it up
+                workers[label] = worker
+            except WorkerError as error:
+                notes[label] = f"failed: {error}"
+
+        def prepare(label: str, name: str, function: str, fresh: bool, **options: Any) -> Any:
+            options |= {"model": model, "output": root / name}
+            record = lab.prepared(root / name, f"{_CODE}:{function}", fresh=fresh, **options)
+            if "error" in record:
+                notes[label] = f"not exported: {record['error']}"
+            return record.get("value")
+
+        for backend, quantize in EXPORTS:
+            label, name = (
+                f"trainmod {backend}, {quantize}".replace("none", "float32"),
+                f"{backend}-{quantize}",
+            )
+            options = {"backend": backend, "quantize": quantize}
+            if path := prepare(label, name, "export", not lab.keep_exports, **options):
+                start(label, name, "Ours", backend, path=path)
+        start(_TRANSFORMERS, "transformers", "Transformers", None, model=model)
+        if (program := shutil.which("llama-bench")) is None:
+            notes[_LLAMA] = "not measured: `llama-bench` is not on PATH"
+        elif path := prepare(_LLAMA, "llama", "write_gguf", True):
+            start(_LLAMA, "llama", "LlamaCpp", None, program=program, path=path)
+
+        rates: dict[str, list[dict[str, float]]] = {label: [] for label in workers}
+        for turn in range(ROUNDS):
+            for label in in_turn(list(workers), turn):
+                rates[label].append(workers[label].call("rates"))
+
+    rows = [[label, *_figures(own, rates.get(_TRANSFORMERS, []))] for label, own in rates.items()]
+    rows += [[label, note] for label, note in notes.items()]
+    header = ["contender", "tokens a second", "speed", "prompt, tokens a second"]
+    return table(header, rows, text_columns=1)
+
+
+def _figures(own: list[dict[str, float]], baseline: list[dict[str, float]]) -> list[str]:
+    ratios = [a["generated"] / b["generated"] for a, b in zip(own, baseline, strict=False)]
+    return [
+        number(statistics.median(rates["generated"] for rates in own)),
+        f"{statistics.median(ratios):.2f}x" if ratios else "",
+        number(statistics.median(rates["prompt"] for rates in own)),
+    ]
