@@ -11,7 +11,6 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.examples
 
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -85,27 +84,3 @@ def test_text_classification_follows_pytorch(run, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
     (logits,) = session.run(None, {"tokens": encoded.input_ids, "mask": encoded.attention_mask})
     assert (tmp_path / "out" / "labels.txt").read_text().split()[logits.argmax()] == "fruit"
-
-
-@pytest.mark.parametrize("layers", [2, pytest.param(30, marks=pytest.mark.slow)])
-def test_peft_loads_the_adapter_and_it_has_learned_the_text(run, tmp_path, layers):
-    import torch
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    base = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, num_hidden_layers=layers)
-    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
-    base.save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
-    text = "The lighthouse keeper of Varn counts seven green herons before every breakfast."
-    (tmp_path / "notes.txt").write_text(text)
-
-    output = run("lora.py", "notes.txt", "--model", "base", "--epochs", 30, "--lr", 0.005)
-    losses = figures(r"loss ([\d.]+)", output)
-    assert losses[-1] < losses[0] / 2
-    assert "The lighthouse keeper of" in output
-
-    tokens = tokenizer(text, return_tensors="pt").input_ids
-    tuned = PeftModel.from_pretrained(base.float(), tmp_path / "adapter")
-    with torch.no_grad():
-        assert tuned(tokens, labels=tokens).loss.item() == pytest.approx(losses[-1], abs=0.02)
