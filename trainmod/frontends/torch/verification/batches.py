@@ -1,4 +1,4 @@
-"""The batches that a method is checked on: the example, and the example at other sizes."""
+"""The batches that a method is checked on: the example, and others that are made from it."""
 
 from __future__ import annotations
 
@@ -40,6 +40,25 @@ def batches(examples: Sequence[Tensor], method: MethodManifest) -> list[Batch]:
             inputs = [_resized(x, [resolve(e, sizes) for e in port.shape]) for port, x in pairs]
             found.append(Batch(inputs, sizes))
     return found
+
+
+def other_values(example: Batch) -> list[Batch]:
+    """The example with masks that select nothing, everything and about half.
+
+    Its integers are drawn again from among its own. Floats stay, as repeated ones would tie.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def redrawn(x: Tensor, share: float) -> Tensor:
+        if x.dtype == torch.bool:
+            return torch.rand(x.shape, generator=generator) < share
+        if x.is_floating_point() or not x.numel():
+            return x
+        return x.flatten()[torch.randint(x.numel(), x.shape, generator=generator)]
+
+    if all(x.is_floating_point() for x in example.inputs):
+        return []
+    return [Batch([redrawn(x, p) for x in example.inputs], example.sizes) for p in (0, 1, 0.5)]
 
 
 def _allows(method: MethodManifest, sizes: Mapping[str, int]) -> bool:
