@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,19 +13,22 @@ from trainmod.backends.options import LoadOptions
 from trainmod.errors import ArtifactError
 from trainmod.io import checksum
 from trainmod.io.artifact_files import note_read
+from trainmod.io.blob import MAP_ABOVE, QUANTISED_BULK, Blob
 from trainmod.module import manifest
 from trainmod.module.training_module import TrainingModule
 
 
 def load(source: Path | bytes, options: LoadOptions) -> TrainingModule:
+    if isinstance(source, Path) and options.data is None and (mapped := _mapped(source)):
+        file, described = mapped
+        return OwnModule(file, file.name, described, options.threads, options.seed)
     data, name = _contents(source, "the given data")
     named = _checked_named_data(data, name)
     # `save` moved the weights in, and the call that loaded the old file must go on working.
     ptd = None if ours.SAVED in named else options.data
 
     if ours.MANIFEST in named:
-        manifest.check_size(len(named[ours.MANIFEST]), name)
-        described = manifest.decode(bytes(named[ours.MANIFEST]), name)
+        described = _manifest(named, name)
         has_ptd = ours.DATA_SEAL in named
         if ptd is not None and not has_ptd:
             raise _needs_no_data(name)
@@ -47,6 +51,30 @@ def load(source: Path | bytes, options: LoadOptions) -> TrainingModule:
     return ForeignModule(data, name, options.threads)
 
 
+def _mapped(path: Path) -> tuple[Blob, manifest.Manifest] | None:
+    """A file of ours and its manifest, if it was made to save memory and is whole in itself.
+
+    Any other is read, so that nothing can change under the module.
+    """
+    if not os.path.isfile(path) or path.stat().st_size * QUANTISED_BULK <= MAP_ABOVE:
+        return None
+    file = Blob(path, "the program")
+    try:
+        named = container.read(file.data, file.name, plans=False).named
+    except ArtifactError:  # reading it whole gives the better diagnosis
+        return None
+    if ours.MAPPABLE not in named or ours.MANIFEST not in named or ours.DATA_SEAL in named:
+        return None
+    file.verify()
+    _check_version(named, file.name)
+    return file, _manifest(named, file.name)
+
+
+def _manifest(named: Mapping[str, checksum.Buffer], name: str) -> manifest.Manifest:
+    manifest.check_size(len(named[ours.MANIFEST]), name)
+    return manifest.decode(bytes(named[ours.MANIFEST]), name)
+
+
 def _checked_named_data(data: bytes, name: str) -> Mapping[str, checksum.Buffer]:
     """The file's named data. If we wrote or saved it, its seal and version are checked."""
     is_sealed = checksum.is_sealed(data)
@@ -55,9 +83,13 @@ def _checked_named_data(data: bytes, name: str) -> Mapping[str, checksum.Buffer]
     named = container.read(data, name, plans=False).named
     if not is_sealed and not named.keys().isdisjoint(ours.METADATA):
         checksum.verify(data, name)  # which raises, as the seal has been lost
+    _check_version(named, name)
+    return named
+
+
+def _check_version(named: Mapping[str, checksum.Buffer], name: str) -> None:
     if ours.SAVED in named:
         manifest.check_version(int.from_bytes(named[ours.SAVED], "little"), ours.VERSION, name)
-    return named
 
 
 def _needs_no_data(name: str) -> ArtifactError:
@@ -68,7 +100,7 @@ def _needs_no_data(name: str) -> ArtifactError:
 
 
 def _contents(file: Path | bytes, unnamed: str) -> tuple[bytes, str]:
-    """A file's bytes and name. It is not mapped, since a mapped file that shrinks is a crash."""
+    """A file's bytes and name."""
     if isinstance(file, bytes):
         return file, unnamed
     try:

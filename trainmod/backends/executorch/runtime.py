@@ -8,18 +8,23 @@ import io
 import os
 import re
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from trainmod.arrays import Array
 from trainmod.backends.executorch import versions
+from trainmod.backends.executorch.format import container
 from trainmod.cores import usable_cores
 from trainmod.errors import ArtifactError, BackendUnavailableError, InputError, StateError
 from trainmod.interrupts import is_interrupt, snapshot
+from trainmod.io import checksum
+from trainmod.io.blob import Blob
 
 # runtime/core/error.h
 _CAUSES = {
@@ -171,17 +176,39 @@ class _Memory:
 
 
 class LoadedPte:
-    """A loaded `.pte`. Its methods share its memory."""
+    """A loaded `.pte`. Its methods share its memory. Given as a `Blob`, it stays in its file."""
 
-    def __init__(self, data: bytes, name: str) -> None:
-        self.data = data  # the runtime reads it, but does not keep it alive
+    def __init__(self, source: bytes | Blob, name: str) -> None:
         self.name = name
+        self._file = source if isinstance(source, Blob) else None
+        if isinstance(source, Blob):
+            self.data: checksum.Buffer = source.data
+            load = functools.partial(bindings()._load_program, source.opened_path())
+            source.evict()  # the runtime makes a map of its own
+        else:
+            self.data = source  # the runtime reads it, but does not keep it alive
+            load = functools.partial(bindings()._load_program_from_buffer, source)
         strongest = bindings().Verification.InternalConsistency
-        load = bindings()._load_program_from_buffer
-        self._handle = _load(name, lambda: load(data, program_verification=strongest))
+        self._handle = _load(name, lambda: load(program_verification=strongest))
+
+    def check_unchanged(self) -> None:
+        """Raise if the program is mapped, and its file has been written to."""
+        if self._file is not None:
+            self._file.check_unchanged()
+
+    def part(self, pte: container.Pte) -> LoadedPte:
+        """Load a program that is cut from this one. It is mapped if this one is."""
+        if self._file is None:
+            return LoadedPte(container.as_bytes(pte), self.name)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "part.pte")
+            checksum.write_sealed(path, container.pieces(container.padded(pte)))
+            self._file.evict()
+            return LoadedPte(Blob(path, self.name), self.name)
 
     def load(self, method: str, *, keep: Sequence[Array]) -> Any:
         """Load a method. That resets its weights, so the arrays in `keep` are put back."""
+        self.check_unchanged()
         restore = snapshot(keep)
         try:
             loaded = _load(self.name, lambda: self._handle.load_method(method))

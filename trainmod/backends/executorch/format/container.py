@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainmod.backends.executorch.format import schema
@@ -69,6 +69,11 @@ class Segments:
         """Where the segments start when they follow `head`, and the whole file's pieces."""
         padding = -len(head) % _SEGMENT_ALIGNMENT
         return len(head) + padding, [head, bytes(padding), *self.pieces, bytes(OVERREAD)]
+
+
+def padded(pte: Pte) -> Pte:
+    """`pte` with room after its last constant, so that the runtime can map its constants."""
+    return replace(pte, constants=[*pte.constants, bytes(OVERREAD)])
 
 
 def as_bytes(pte: Pte) -> bytes:

@@ -24,7 +24,9 @@ SERVES = "__trainmod_serves"
 # The byte VERSION, in a program that `save` sealed for another tool or merged with its .ptd.
 SAVED = "__trainmod_saved"
 VERSION = 1
-METADATA = (MANIFEST, DATA_SEAL, SERVES, SAVED)
+# Its presence says that the program is meant to stay in its file, and is padded for that.
+MAPPABLE = "__trainmod_mappable"
+METADATA = (MANIFEST, DATA_SEAL, SERVES, SAVED, MAPPABLE)
 
 # A delegate's compile spec with this key names the packed weights that its payload refers to.
 WEIGHT_KEY = "weight"
