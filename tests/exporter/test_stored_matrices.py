@@ -54,6 +54,7 @@ def uses_of(case, w):
     x, gradient = case.floats(N, columns), case.floats(12, rows)
     return {
         "a few rows": ops.matmul(x, w, transpose_b=True),
+        "one row": ops.matmul(case.floats(1, columns), w, transpose_b=True),
         "many rows": ops.matmul(case.floats(12, columns), w, transpose_b=True),
         "backward": ops.matmul(gradient, w),
         "on the left": ops.matmul(w, x, transpose_b=True),

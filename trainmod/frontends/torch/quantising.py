@@ -27,7 +27,7 @@ class Quantiser:
     The model must be traced and verified within `unpacked()`.
     """
 
-    def __init__(self, mode: object, model: object = None) -> None:
+    def __init__(self, mode: object, model: object) -> None:
         if mode is not None and not (isinstance(mode, str) and mode in MODES):
             raise InputError(f"quantize must be None or one of {quoted(MODES)}, but is {mode!r}.")
         self._mode = mode

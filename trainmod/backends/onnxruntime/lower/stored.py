@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower.builder import Builder
 from trainmod.ir import dims, ops
@@ -20,7 +21,7 @@ from trainmod.passes.expand_stored import Expander, Tile, expand_stored, row_sca
 # One ONNX node, for an operator that no primitive stands for.
 NODE = Primitive("node", [ANY], ["kind", "fields", "shape", "dtype"], declared, None, ONE_OR_MORE)
 
-_UINT8 = np.dtype(np.uint8)
+_UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # Activations are rounded to [-64, 64]. With more, a pair of products overflows 16 bits on AVX2.
 _REACH = 64
 # So many digits of 7 bits hold all of a float32's precision.
@@ -34,9 +35,10 @@ _GROUPS = (16, 32, 64, 128, 256)
 _NF4 = 1
 
 
-def expand(graph: Graph) -> Graph:
-    """`graph` with no stored matrix left."""
-    return expand_stored(graph, _OnnxExpander())
+def expand(graph: Graph, *, in_order: bool = False) -> Graph:
+    """`graph` with no stored matrix left. `in_order` says that its session keeps its order."""
+    has_loss = any(dims.numel(x.shape) == 1 for x in graph.results[:1])
+    return expand_stored(graph, _OnnxExpander(in_order=in_order, trusts_examples=not has_loss))
 
 
 def lower_node(b: Builder, value: Value, inputs: Sequence[str]) -> str:
@@ -50,8 +52,15 @@ def _node(
 
 
 class _OnnxExpander(Expander):
-    def __init__(self) -> None:
+    """With `trusts_examples`, a dynamic number of rows is taken to be near the example's.
+
+    That suits a decoder's step. The batches of training are often far larger than their example.
+    """
+
+    def __init__(self, *, in_order: bool, trusts_examples: bool) -> None:
         super().__init__()
+        self._in_order = in_order
+        self._trusts_examples = trusts_examples
         self._zeros: dict[Value, Value] = {}
         self._digits: dict[tuple[Value, int], tuple[Value, Value]] = {}
 
@@ -60,6 +69,8 @@ class _OnnxExpander(Expander):
 
         Any session would otherwise fold the expansion, merge it with another, or run it first.
         """
+        if self._in_order:
+            return codes
         if earlier not in self._zeros:
             size = _node("Size", [earlier], (), INT)
             self._zeros[earlier] = size * ops.constant([0, 0], INT)
@@ -67,7 +78,7 @@ class _OnnxExpander(Expander):
 
     def look_up(self, table: Value, codes: Value) -> Value:
         """Gather each column of `table` by itself, as Gather is slow on such short rows."""
-        index = ops.cast(ops.reshape(codes, (1, dims.numel(codes.shape))), np.dtype(np.int32))
+        index = ops.cast(ops.reshape(codes, (1, dims.numel(codes.shape))), _INT32)
         index = ops.concat([index] * table.shape[1], 0)
         columns = ops.transpose(table, (1, 0))
         return ops.transpose(_node("GatherElements", [columns, index], index.shape, axis=1), (1, 0))
@@ -87,7 +98,8 @@ class _OnnxExpander(Expander):
         return ops.matmul(x, ops.reshape(floats, (len(rows), len(block.columns))))
 
     def multiply(self, x: Value, matrix: StoredMatrix, rows: range, *, transposed: bool) -> Value:
-        is_few = dims.example_of(x.shape[0]) <= _FEW_ROWS
+        is_known = self._trusts_examples or dims.is_static(x.shape[0])
+        is_few = is_known and dims.example_of(x.shape[0]) <= _FEW_ROWS
         suits = matrix.by_columns and x.shape[1] <= _DEEPEST
         if not suits or not (matrix.rotated or (is_few and transposed)):
             return super().multiply(x, matrix, rows, transposed=transposed)
@@ -95,16 +107,31 @@ class _OnnxExpander(Expander):
         assert scales is not None
         is_read_in_place = transposed and rows == block.rows
         codes = self.tile(matrix, block, rows, after=None if is_read_in_place else x).codes
+        if is_read_in_place and matrix.rotated and x.shape[0] == 1:
+            return self._row_product(x, block.codes, scales)
         if transposed:
             return self._integer_product(x, codes, scales, 1 if matrix.rotated else _DIGITS)
         one = ops.constant(1, FLOAT)
         return self._integer_product(x * scales, ops.transpose(codes, (1, 0)), one, 1)
 
-    def _integer_product(self, x: Value, codes: Value, scales: Value, count: int) -> Value:
-        """`x @ codes * scales`, with each row of `x` rounded to `count` digits."""
+    def _row_product(self, x: Value, codes: Array, scales: Value) -> Value:
+        """`x @ codes * scales` for one rounded row, as in a decoder step.
+
+        Only with no zero point and no scale does the kernel read the codes without packing them.
+        """
+        digits, peak = self._digits_of(x, 1)
+        sums = _node("MatMulInteger", [digits, ops.constant(codes)], (1, codes.shape[1]), _INT32)
+        sums = sums - ops.constant(_REACH * codes.sum(0, dtype=_INT32), _INT32)
+        return ops.cast(sums, FLOAT) * scales * (peak / _REACH)
+
+    def _digits_of(self, x: Value, count: int) -> tuple[Value, Value]:
         if (x, count) not in self._digits:
             self._digits[x, count] = _digits(x, count)
-        digits, peaks = self._digits[x, count]
+        return self._digits[x, count]
+
+    def _integer_product(self, x: Value, codes: Value, scales: Value, count: int) -> Value:
+        """`x @ codes * scales`, with each row of `x` rounded to `count` digits."""
+        digits, peaks = self._digits_of(x, count)
         rows, columns = x.shape[0], codes.shape[1]
         unit, zero = ops.constant(1 / _REACH, FLOAT), ops.constant(_REACH, _UINT8)
         inputs = [digits, codes, unit, scales, zero]
