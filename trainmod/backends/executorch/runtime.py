@@ -117,6 +117,17 @@ def _logged(log: io.StringIO, call: Callable[[], Any]) -> Any:
         sys.stderr = stderr
 
 
+def log_of(call: Callable[[], Any]) -> str:
+    """What the runtime writes during `call`, which may fail."""
+    log = io.StringIO()
+    try:
+        _logged(log, call)
+    except RuntimeError as error:
+        if is_interrupt(error):
+            raise
+    return log.getvalue()
+
+
 def _code(error: Exception) -> int | None:
     found = _CODE.search(str(error))
     return int(found[1], 16) if found else None
