@@ -38,6 +38,7 @@ def test_a_lowering_runs_one_of_each(backend, tmp_path):
         ops.arange(N) + ops.as_value(N, INT),
         ops.expand(x, (2, N, 4)),
         ops.concat([ops.slice_(x, 1, 1, 2), ops.pad_axis(x, 1, 1, 0)], 1),
+        ops.trim(x, ops.as_value(N - 1, INT), 1),
         ops.take(x, ops.check(rows, N), 0),
         ops.gather(x, index, 1),
         ops.scatter(x, index, y, 1, add=True),

@@ -451,9 +451,13 @@ BATCH_NORM_FORWARD = Attribute(batchnorm._BatchNorm, "forward")
 DETECT_CAUSAL_MASK = Attribute(transformer, "_detect_is_causal_mask")
 CHUNKED_LOSS = Attribute(linear_cross_entropy, "_linear_cross_entropy_batch_chunked")
 CHUNKED_LOSS_UNREDUCED = Attribute(linear_cross_entropy, f"{CHUNKED_LOSS.name}_no_reduction")
-VALIDATES_DISTRIBUTIONS = Attribute(Distribution, "_validate_args")
 VALIDATE_SAMPLE = Attribute(Distribution, "_validate_sample")
 ATTENTION_FAST_PATH = Attribute(torch.backends.mha, "_is_fastpath_enabled")
+
+
+def observer_parameters(module: Any) -> Attribute:
+    """The method by which the observers of `module` choose a scale and a zero point."""
+    return Attribute(module.UniformQuantizationObserverBase, "_calculate_qparams")
 
 
 @contextlib.contextmanager
