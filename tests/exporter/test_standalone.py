@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+import sys
 
 import numpy as np
 import onnx
@@ -13,7 +15,7 @@ from torch.export import Dim
 
 import trainmod
 from tests.conformance.app import App
-from tests.conformance.checks import assert_close, contents, refused, state
+from tests.conformance.checks import assert_close, contents, refused, run_python, state
 from tests.support import SUFFIXES
 from trainmod import ExportError, InputError, optim
 from trainmod.standalone.graphs import update
@@ -344,3 +346,39 @@ def test_a_new_export_replaces_the_old_files_and_keeps_the_users(tmp_path):
     assert json.loads((folder / "trainmod.json").read_text())["weights"] is None
     with refused(trainmod.ArtifactError, "already holds other files"):
         trainmod.export_standalone(Counters(), (torch.ones(2),), tmp_path, verify=False)
+
+
+def adapted(width, depth):
+    """A classifier with frozen layers between two that train."""
+    net, layers = Net(), [nn.Linear(6, width)]
+    for _ in range(depth):
+        layers += [nn.Tanh(), nn.Linear(width, width).requires_grad_(False)]
+    net.frozen, net.wide = nn.Sequential(*layers), nn.Linear(width, 127)
+    return net
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "int8-dynamic"])
+def test_quantised_weights_are_stored_once_and_small(backend, tmp_path, quantize):
+    # Rounded activations soon make two runs part, so that kind gets only the verified steps.
+    batches = [*map(batch, range(1 if quantize == "int8-dynamic" else 10))]
+    app = assert_follows_python(adapted(512, 2), batches, tmp_path, backend, quantize=quantize)
+    sizes = {name: len(data) for name, data in contents(app.folder).items() if name != "state.bin"}
+    assert sizes[app.listing["weights"]] < 2 * 512**2 * (0.7 if quantize == "int4" else 1.1)
+    assert sum(sizes.values()) < 1.5 * 2 * 512**2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_least_max_memory_holds_with_the_listed_options(backend, tmp_path):
+    model, example = adapted(128, 24), batch(0, rows=4096)
+    export = functools.partial(
+        trainmod.export_standalone, model, tensors(example), tmp_path / "app", backend=backend
+    )
+    with pytest.raises(ExportError, match="max_memory") as caught:
+        export(max_memory=1)
+    least = int(re.search(r"max_memory=(\d+)", str(caught.value))[1])
+    folder = export(max_memory=least)
+    np.savez(tmp_path / "batch.npz", *example)
+    child = "tests.exporter.standalone_peak"
+    held_whole = 24 * 4096 * 128 * 4
+    peak = int(run_python("-m", child, folder, tmp_path / "batch.npz"))
+    assert peak < min(least, held_whole * 0.75)

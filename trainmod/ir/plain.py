@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainmod.ir import dims
 from trainmod.ir.graph import Graph
@@ -38,10 +38,14 @@ class PlainProgram:
     models: dict[str, PlainModel]
     # Whether there are frozen weights, which then go in one file for all the models.
     shares_weights: bool
+    # Whether the graphs save memory only if they run as they are, and whether there is a limit.
+    in_order: bool
+    has_budget: bool
 
 
 class WrittenFiles(NamedTuple):
-    """The names of each model's file, and of the frozen weights' if there is one."""
-
+    # The names of each model's file, and of the frozen weights' if there is one.
     models: dict[str, str]
     weights: str | None
+    # What a client must set for the planned memory, as plain data under the runtime's own names.
+    options: dict[str, Any]

@@ -42,7 +42,8 @@ def state_to_checkpoint(
     tensors = {fqn: place.read(values) for fqn, place in layout.tensors.items()}
     for fqn, slot, place in layout.named_moments():
         tensors[f"{_OPTIMIZER}{slot}/{fqn}"] = place.read(values)
-    optimizer = description.optimizer | {"step": int(layout.step.read(values))}
+    # The app chose each step's rate, so the optimizer that loads this keeps its own.
+    optimizer = description.optimizer | {"step": int(layout.step.read(values)), "lr": None}
     facts = {"frozen_hash": description.frozen_hash, "optimizer": optimizer, "run": None}
     checkpoint_file.write(destination, tensors, facts)
     return destination

@@ -28,6 +28,7 @@ class Description:
     weights: str | None
     # What a client must set to stay within `max_memory`, under the runtime's own names.
     session_options: dict[str, Any]
+    max_memory: int | None
     state: Layout
     # What a state of this model holds at `state.fingerprint`.
     fingerprint: list[int]
@@ -63,7 +64,7 @@ def read(folder: Path) -> Description:
         if document["checksum"] != _checksum(document):
             raise ValueError("its checksum does not match its contents")
         fields = {name: document[name] for name in _FIELDS}
-        return Description(**fields | {"state": _layout(**fields["state"])})
+        return Description(state=_layout(**fields.pop("state")), **fields)
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:

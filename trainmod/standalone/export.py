@@ -6,16 +6,15 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainmod import progress
 from trainmod.backends.loading import load
 from trainmod.backends.options import check_options
 from trainmod.backends.table import STANDALONE_DEFAULT, Backend, backend_named
 from trainmod.errors import ExportError
-from trainmod.export import _check_installed
+from trainmod.export import _check_installed, as_budget
 from trainmod.io import atomic, standalone_folder
 from trainmod.optim import AdamW, checks
 from trainmod.standalone import optimizers
@@ -39,7 +38,9 @@ def export_standalone(
     capture: Any = (),
     inference_outputs: Any = None,
     dynamic_shapes: Any = None,
+    quantize: str | None = None,
     inference_methods: Any = (),
+    max_memory: int | None = None,
     verify: bool = True,
 ) -> Path:
     """Write `model` and its optimizer as plain inference models, which train without Python.
@@ -52,6 +53,7 @@ def export_standalone(
         optimizer: Is called with the trained weights by FQN, and returns one of `optim`'s.
         max_grad_norm: Clip the gradients to this joint norm before each update.
         seed: Drives dropout, as that of `load` does.
+        max_memory: As for `export`, for the train model with the options in `trainmod.json`.
         verify: Run the written files, and raise `ExportError` unless they match the Python loop.
     """
     from trainmod.frontends.torch import versions
@@ -59,13 +61,13 @@ def export_standalone(
     folder, chosen = atomic.as_path(folder, "folder"), backend_named(backend)
     optimizers.check_factory(optimizer)
     seed = check_options(data=None, threads=None, seed=seed, providers=None).seed
-    max_norm = None
-    if not isinstance(max_grad_norm, float | None) or max_grad_norm not in (None, math.inf):
-        max_norm = checks.number("max_grad_norm", max_grad_norm, positive=True)
+    settings = _Settings(optimizer, _as_norm(max_grad_norm), seed, as_budget(max_memory))
     versions.require()
     _check_installed(chosen, verify=verify)
+    from trainmod.frontends.torch.feeds import example_feeds
     from trainmod.frontends.torch.front_end import TorchFrontEnd
     from trainmod.frontends.torch.process import one_export_at_a_time
+    from trainmod.standalone import verification
 
     with one_export_at_a_time():
         front_end = TorchFrontEnd(
@@ -75,6 +77,7 @@ def export_standalone(
             capture=capture,
             inference_outputs=inference_outputs,
             dynamic_shapes=dynamic_shapes,
+            quantize=quantize,
             inference_methods=inference_methods,
         )
         with (
@@ -83,62 +86,53 @@ def export_standalone(
             tempfile.TemporaryDirectory(dir=temporary.parent) as scratch,
         ):
             ordinary = Path(scratch, "model") if verify else None
-            manifest, built = _write(
-                front_end, chosen, temporary, ordinary, optimizer, max_norm=max_norm, seed=seed
-            )
+            manifest, built = _write(front_end, chosen, settings, temporary, ordinary)
             if ordinary is not None:
-                is_several = isinstance(model, Mapping)
-                examples = example_inputs if is_several else {"forward": example_inputs}
-                _verify(front_end, chosen, temporary, ordinary, manifest, built, examples)
+                with load(ordinary, backend=chosen.name, seed=0) as module:
+                    front_end.verify(module, manifest)
+                    progress.report("verifying the standalone models")
+                    batches = example_feeds(model, example_inputs, manifest)
+                    is_rough = quantize == "int8-dynamic"
+                    verification.verify(temporary, chosen, module, built, batches, rough=is_rough)
         for text in front_end.warnings():
             warnings.warn(text, stacklevel=2)
     return folder
 
 
+class _Settings(NamedTuple):
+    optimizer: optimizers.Factory
+    max_norm: float | None
+    seed: int | None
+    max_memory: int | None
+
+
+def _as_norm(limit: Any) -> float | None:
+    if limit is None or (isinstance(limit, float) and limit == math.inf):
+        return None
+    return checks.number("max_grad_norm", limit, positive=True)
+
+
 def _write(
     front_end: TorchFrontEnd,
     backend: Backend,
+    settings: _Settings,
     folder: Path,
     ordinary: Path | None,
-    factory: optimizers.Factory,
-    **options: Any,
 ) -> tuple[Manifest, Optimizer]:
     """Write `folder`, and at `ordinary` the export that the Python loop would train."""
     from trainmod.compiler import compile_program
-    from trainmod.standalone import building
+    from trainmod.standalone.building import FolderWriter
 
     try:
         progress.report("tracing the model")
         traced = front_end.trace()
-        program = compile_program(traced, backend)
-        method = program.manifest.methods[building.trained_method(program.manifest)]
-        optimizer = optimizers.build(factory, {n: program.state[n] for n in method.parameters})
+        writer = FolderWriter(traced, settings.optimizer, settings.max_norm, settings.seed)
+        reserved = writer.reserved_bytes()
+        program = compile_program(traced, backend.in_an_app(), settings.max_memory, reserved)
         progress.report("writing the files")
-        digest = building.model_digest(traced)
-        building.write_folder(
-            folder, program, backend, digest=digest, optimizer=optimizer, **options
-        )
+        writer.write(folder, program, backend)
         if ordinary is not None:
             backend.write(program, ordinary)
     except NotImplementedError as error:
         raise ExportError(f"the model cannot be exported to {backend.name}: {error}.") from error
-    return program.manifest, optimizer
-
-
-def _verify(
-    front_end: TorchFrontEnd,
-    backend: Backend,
-    folder: Path,
-    ordinary: Path,
-    manifest: Manifest,
-    optimizer: Optimizer,
-    examples: Mapping[str, Any],
-) -> None:
-    from trainmod.frontends.torch.feeds import example_feeds
-    from trainmod.standalone import verification
-
-    with load(ordinary, backend=backend.name, seed=0) as module:
-        front_end.verify(module, manifest)
-        progress.report("verifying the standalone models")
-        batches = {n: example_feeds(examples[n], method) for n, method in manifest.methods.items()}
-        verification.verify(folder, backend, module, optimizer, batches)
+    return program.manifest, writer.optimizer

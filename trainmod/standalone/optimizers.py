@@ -80,5 +80,5 @@ def _check_rates(optimizer: Optimizer) -> None:
         warnings.warn(
             "trainmod_lr will do nothing, as every group of the optimizer has its own lr. Leave "
             "'lr' out of the groups that should follow it.",
-            stacklevel=5,
+            stacklevel=6,
         )

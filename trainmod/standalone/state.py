@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trainmod.arrays import Array, as_array
-from trainmod.errors import ArtifactError, InputError
+from trainmod.errors import ArtifactError, InputError, TrainmodError
 from trainmod.io.atomic import as_path
 from trainmod.standalone.description import Description
 
@@ -37,11 +37,12 @@ def assemble(
 
 def checked(description: Description, given: object) -> Array:
     """`given`, a path, bytes or an array, as a state of this model."""
+    error: type[TrainmodError]
     if isinstance(given, str | os.PathLike):
         path = as_path(given, "state")
         name, error, state = str(path), ArtifactError, _read(path, description.state.length)
     else:
-        name, error, state = "the given state", InputError, _as_floats(given)  # type: ignore[assignment]
+        name, error, state = "the given state", InputError, _as_floats(given)
     if (problem := _problem(description, state)) is not None:
         raise error(f"{name} {problem}")
     return state

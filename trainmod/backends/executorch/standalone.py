@@ -16,7 +16,7 @@ class Runner:
     """No module may change the number of the runtime's threads while one of these is in use."""
 
     def __init__(self, path: Path, weights: Path | None, options: Mapping[str, Any]) -> None:
-        """The runtime takes no `options`."""
+        """The bindings always map the files, which is all that `options` can ask for."""
         load = runtime.bindings()._load_for_executorch
         with runtime.Pool.lock:
             self._module = load(str(path), weights and str(weights))

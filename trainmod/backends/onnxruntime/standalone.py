@@ -16,6 +16,14 @@ class Runner:
         ort = runtime.package()
         settings = ort.SessionOptions()
         settings.log_severity_level = 4  # a failure is raised, and need not be printed as well
+        for name, value in options.items():
+            if name == "config_entries":
+                for key, text in value.items():
+                    settings.add_session_config_entry(key, text)
+            elif isinstance(value, str):  # a member of the option's enumeration
+                setattr(settings, name, getattr(getattr(settings, name), value))
+            else:
+                setattr(settings, name, value)
         self._session = ort.InferenceSession(
             str(path), settings, providers=["CPUExecutionProvider"]
         )

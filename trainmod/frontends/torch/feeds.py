@@ -9,11 +9,21 @@ import torch
 from trainmod.arrays import Array, as_array
 from trainmod.frontends.torch.verification.batches import batches
 from trainmod.frontends.torch.verification.subject import leaves
-from trainmod.module.manifest import MethodManifest
+from trainmod.module.manifest import Manifest, MethodManifest
 
 
-def example_feeds(example_inputs: Any, method: MethodManifest) -> list[dict[str, Array]]:
-    """The batches that verification runs `method` on, each by input name in the method's order."""
+def example_feeds(
+    model: Any, example_inputs: Any, manifest: Manifest
+) -> dict[str, list[dict[str, Array]]]:
+    """The batches that each method is verified on, each by input name in the method's order."""
+    is_one = isinstance(model, torch.nn.Module)
+    return {
+        name: _feeds(example_inputs if is_one else example_inputs[name], method)
+        for name, method in manifest.methods.items()
+    }
+
+
+def _feeds(example_inputs: Any, method: MethodManifest) -> list[dict[str, Array]]:
     tensors = leaves(example_inputs, in_caches=not method.trains)
     examples = [torch.as_tensor(x).detach().cpu() for x in tensors]
     return [

@@ -43,7 +43,7 @@ class ModelBuilder:
         for fqn, value in step.updates.items():
             state.write(self.layout.tensors[fqn], value)
         nan_or_zero = write_update(state, optimizer, step.gradients, lr, max_norm)
-        nan_or_zero = nan_or_zero + ops.reshape(step.outputs[0], (1,)) * 0.0
+        nan_or_zero = (nan_or_zero + ops.reshape(step.outputs[0], (1,))) * 0.0
         passed = checks.passed()
         skipped = ops.unary(prims.ISNAN, nan_or_zero) & passed
         whole = Graph.of([*step.outputs, state.next(), skipped], [passed, *graph])
@@ -55,7 +55,7 @@ class ModelBuilder:
             fallback=state.value,
             sources=checks.sources,
             bounds=self.method.symbols,
-            reasons=guards.index_reasons(whole, batch) | checks.reasons,
+            reasons=guards.own_reasons(whole, batch, self.method.checks) | checks.reasons,
         )
 
     def infer(self, outputs: Sequence[str], inputs: Sequence[str]) -> PlainModel:
@@ -75,7 +75,7 @@ class ModelBuilder:
             graph=whole,
             sources=checks.sources,
             bounds=self.method.symbols,
-            reasons=guards.index_reasons(whole, batch) | checks.reasons,
+            reasons=guards.own_reasons(whole, batch, self.method.checks) | checks.reasons,
         )
 
     def _guards(self, state: PackedState, batch: Sequence[Value]) -> Guards:

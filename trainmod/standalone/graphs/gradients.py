@@ -15,7 +15,7 @@ from trainmod.ir.value import FLOAT, Value
 
 # Times this, no finite float32 has a square that overflows, nor do 2**31 such squares' sum.
 _SHRINK = 2.0**-80
-_ROW = 1024
+_ROW = 256
 
 
 def nan_or_zero(vectors: Iterable[Value]) -> Value:
@@ -40,9 +40,15 @@ def _weighted_sum(vector: Value, weight: float) -> Value:
     """The sum of `vector * weight`, in one pass over it and with little drift."""
     (count,) = vector.shape
     width = next(n for n in range(min(count, _ROW), 0, -1) if dims.divides(n, count))
-    weights = ops.constant(np.full((1, width), weight, FLOAT))
+    weights = _row(width, weight)
     rows = ops.matmul(ops.reshape(vector, (count // width, width)), weights, transpose_b=True)
     return ops.reshape(ops.reduce(prims.SUM, rows, [0]), (1,))
+
+
+@functools.cache
+def _row(width: int, weight: float) -> Value:
+    """A constant row, which a file then stores once."""
+    return ops.constant(np.full((1, width), weight, FLOAT))
 
 
 def _added(numbers: Iterable[Value]) -> Value:

@@ -11,8 +11,9 @@ from trainmod import extents
 from trainmod.extents import Extent
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
-from trainmod.ir.graph import Graph, walk
+from trainmod.ir.graph import Graph
 from trainmod.ir.value import BOOL, INT, Value
+from trainmod.module.checks import code_of
 from trainmod.module.manifest import MethodManifest, Port
 from trainmod.standalone.description import LR, STATE
 from trainmod.standalone.graphs.packing import PackedState
@@ -101,21 +102,30 @@ class Guards:
 
 def after(passed: Value, x: Value) -> Value:
     """`x` itself, computed from `passed`, so that no optimiser can drop the checks."""
+    if x.op is prims.TRIM:  # which nothing may read
+        whole, count = x.inputs
+        return x.with_inputs([whole, after(passed, count)])
     passed = ops.reshape(passed, ())
     return x & passed if x.dtype == BOOL else ops.cast(x * passed, x.dtype)
 
 
-def index_reasons(graph: Graph, batch: Sequence[Value]) -> dict[Value, str]:
-    """What it means when one of the model's own checks of an index fails."""
+def own_reasons(graph: Graph, batch: Sequence[Value], messages: Sequence[str]) -> dict[Value, str]:
+    """What it means when one of the model's own checks fails. `messages` are the manifest's."""
+    by_code = {code_of(message): message for message in messages}
+    sources: dict[Value, frozenset[Value]] = {
+        x: frozenset([x]) for x in batch if x.dtype.kind in "iu"
+    }
     reasons = {}
-    for check in graph:
-        if check.op is prims.CHECK:
-            read = set(walk([check]))
-            names = " or ".join(x["name"] for x in batch if x in read and x.dtype.kind in "iu")
-            where = f" in {names}" if names else ""
-            reasons[check] = (
-                f"an index{where} is out of range: it must be from 0 to {check['size'] - 1}"
-            )
+    for value in graph:
+        if value.inputs:
+            sources[value] = frozenset().union(*(sources.get(x, ()) for x in value.inputs))
+        match value:
+            case Value(prims.CHECK, [Value(prims.WHERE, [_, _, code])]) if code.scalar in by_code:
+                reasons[value] = by_code[code.scalar]
+            case Value(prims.CHECK, _, {"size": size}):
+                names = " or ".join(x["name"] for x in batch if x in sources[value])
+                subject = f"an index in {names}" if names else "an index"
+                reasons[value] = f"{subject} is out of range: it must be from 0 to {size - 1}"
     return reasons
 
 

@@ -26,8 +26,11 @@ def wants_data(pte: Pte) -> bool:
     return any(schema.is_external(t) for plan in pte.plans for t in schema.tensors(plan))
 
 
-def move_out(pte: Pte, keep: Collection[str]) -> list[Buffer]:
-    """Take the constants, and the named data but for `keep`, out of `pte`; give the `.ptd`."""
+def move_out(pte: Pte, keep: Collection[str], *, mappable: bool = False) -> list[Buffer]:
+    """Take the constants, and the named data but for `keep`, out of `pte`; give the `.ptd`.
+
+    A runtime maps each segment by itself. With `mappable`, one includes what XNNPACK may overread.
+    """
     segments = container.Segments()
     entries: dict[str, Table] = {}
     for plan in pte.plans:
@@ -44,6 +47,10 @@ def move_out(pte: Pte, keep: Collection[str]) -> list[Buffer]:
                 tensor["data_buffer_idx"] = 0
                 info = {"fully_qualified_name": key, "location": schema.EXTERNAL}
                 tensor["extra_tensor_info"] = info
+    if mappable:
+        for segment in segments.table:
+            segment["size"] += container.OVERREAD
+        segments.add(bytes(container.OVERREAD))
     for key in [key for key in pte.named if key not in keep]:
         entries[key] = {"segment_index": segments.add(pte.named.pop(key))}
     del pte.constants[1:]

@@ -24,15 +24,18 @@ WEIGHTS = "weights.ptd"
 def write(program: PlainProgram, folder: Path) -> WrittenFiles:
     """Write each model, and the frozen weights, into `folder`. This is not atomic."""
     files = {title: f"{title}.pte" for title in program.models}
+    options = {"load_mode": "Mmap"} if program.has_budget else {}
     if not program.shares_weights:
         for title, model in program.models.items():
-            _write_model(folder / files[title], _lower([model]))
-        return WrittenFiles(files, None)
+            pte = _lower([model])
+            pte.constants.append(bytes(container.OVERREAD))  # a client may map the constants alone
+            _write_model(folder / files[title], pte)
+        return WrittenFiles(files, None, options)
     pte = _lower(list(program.models.values()))
-    checksum.write_sealed(folder / WEIGHTS, external.move_out(pte, keep=()))
+    checksum.write_sealed(folder / WEIGHTS, external.move_out(pte, keep=(), mappable=True))
     for title, plan in zip(program.models, pte.plans, strict=True):
         _write_model(folder / files[title], _alone(plan, pte))
-    return WrittenFiles(files, WEIGHTS)
+    return WrittenFiles(files, WEIGHTS, options)
 
 
 def _write_model(path: Path, pte: Pte) -> None:
@@ -45,7 +48,9 @@ def _lower(models: Sequence[PlainModel]) -> Pte:
     store = Store({})
     for model in models:
         sizes = Sizes(model.bounds)
-        graph = lower(model.graph, sizes)
+        # The next state stands where the gradients did.
+        last, end = len(model.outputs) - 1, len(model.graph.results)
+        graph = lower(model.graph, sizes, range(0) if model.fallback is None else range(last, end))
         emitter = _PlainEmitter(store, sizes, model, graph)
         outputs = graph.results[: len(model.outputs)]
         if model.fallback is not None:

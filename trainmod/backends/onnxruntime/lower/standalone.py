@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from trainmod.arrays import ALIGNMENT, Array
 from trainmod.backends.onnxruntime.format import edit, wire
+from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.builder import Names
 from trainmod.backends.onnxruntime.lower.graph import lower_graph
 from trainmod.io.standalone_folder import ENDING
@@ -28,6 +30,9 @@ def write(program: PlainProgram, folder: Path) -> WrittenFiles:
     public.update(name for model in program.models.values() for name in model.outputs)
     names = Names(reserved=public)
     models = {title: _lower(title, model, names) for title, model in program.models.items()}
+    if program.in_order:
+        for model in models.values():
+            model.graph.node.extend(order.pins(model.graph.node, names))
     read = {title: _constants_of(model, names.constants) for title, model in models.items()}
     external = _external(read.values()) if program.shares_weights else {}
     offsets = _write_weights(folder / WEIGHTS, external) if external else {}
@@ -41,7 +46,18 @@ def write(program: PlainProgram, folder: Path) -> WrittenFiles:
                 inline[name] = array
         with open(folder / files[title], "wb") as file:
             file.writelines([*wire.pieces(model, inline), ENDING])
-    return WrittenFiles(files, WEIGHTS if external else None)
+    return WrittenFiles(files, WEIGHTS if external else None, _options(program))
+
+
+def _options(program: PlainProgram) -> dict[str, Any]:
+    """The settings that a planned graph needs, all of which the C API has."""
+    options: dict[str, Any] = {}
+    if program.in_order:
+        options["graph_optimization_level"] = "ORT_DISABLE_ALL"
+    if program.has_budget:
+        options["enable_mem_pattern"] = False
+        options["config_entries"] = {"session.disable_prepacking": "1"}
+    return options
 
 
 def _lower(title: str, plain: PlainModel, names: Names) -> onnx.ModelProto:
