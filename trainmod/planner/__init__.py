@@ -34,12 +34,12 @@ def plan(jobs: Sequence[Job], model: MemoryModel, fixed: int, max_memory: int | 
     """The graphs to run for `jobs`. `fixed` is the bytes of the state, gradients and optimizer."""
     unbounded = [name for job in jobs for name, (_, most) in job.bounds.items() if most is None]
     if max_memory is None:
+        peak = None
+        if not unbounded:
+            as_they_are = search.estimated(next(search.choices(jobs, model)))
+            peak = fixed + _shared(jobs, model, has_budget=False) + as_they_are
         is_marked = any(has_marks(job.graph) for job in jobs)
-        if unbounded:
-            return Plan([drop_marks(job.graph) for job in jobs], None, is_marked)
-        choice = next(search.choices(jobs, model))
-        peak = fixed + _shared(jobs, model, has_budget=False) + search.estimated(choice)
-        return Plan([option.graph for option in choice], peak, is_marked)
+        return Plan([drop_marks(job.graph) for job in jobs], peak, in_order=is_marked)
     if unbounded:
         raise ExportError(
             f"max_memory holds for the largest batch, but the dynamic size {unbounded[0]!r} has no "

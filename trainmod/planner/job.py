@@ -77,6 +77,8 @@ class MemoryModel:
     shared: Callable[[Sequence[Job], bool], int]
     # A job under a budget, from its lowering. This is what a plan's promise rests on.
     usage: Callable[[Job], Usage]
+    # Rewrites a graph so that the runtime keeps no copies of its constants, if it otherwise would.
+    without_copies: Callable[[Graph], Graph] = lambda graph: graph
 
 
 def constants_of(jobs: Sequence[Job]) -> list[Array]:

@@ -45,7 +45,9 @@ class Option:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self._steps.graph(self._order) if self.amount else self._job.graph
+        """The graph to run under a budget."""
+        graph = self._steps.graph(self._order) if self.amount else self._job.graph
+        return self._model.without_copies(graph)
 
     @functools.cached_property
     def usage(self) -> Usage:

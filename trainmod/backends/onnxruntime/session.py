@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from trainmod.backends.onnxruntime.format import edit, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
 from trainmod.backends.onnxruntime.format.index_probes import add_probes
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto
+from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.options import LoadOptions
 from trainmod.cores import usable_cores
 from trainmod.errors import BackendUnavailableError, InputError, quoted
@@ -88,7 +89,13 @@ def _serialized(
     outputs: Sequence[str],
 ) -> tuple[bytes, dict[str, Array]]:
     """A pruned `model` made whole, and the `needed` weights that it takes as further inputs."""
-    constants = {name: array for name, array in program.constants.items() if name in needed}
+    constants = program.constants
+    if program.manifest.in_order:
+        nodes, constants = fold_views(model.graph.node, constants, set(outputs))
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
+        needed = {*outputs, *(name for node in nodes for name in edit.reads(node))}
+    constants = {name: array for name, array in constants.items() if name in needed}
     inline = _initializers(model.graph, constants, program.manifest.max_memory is not None)
     weights = program.state | constants
     fed = {name: array for name, array in weights.items() if name in needed and name not in inline}
@@ -147,6 +154,9 @@ class BoundSession:
 
     An output's port is None if its shape is not known ahead.
     """
+
+    # The id of the session that has left the pages of its last run in the heap, if one has.
+    _untrimmed: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -219,12 +229,14 @@ class BoundSession:
         for name in self._rebound:
             self._binding.input(name, self._rebound[name])
         fresh = None if self._all_staged else self._bind_outputs(inputs)
+        if self._has_budget and BoundSession._untrimmed not in (None, id(self)):
+            trim_heap()
         try:
             self._binding.run()
         except Exception as error:
             raise errors.run_error(error) from error
-        if self._has_budget and self._trains:  # a decoder's next step reuses what this one freed
-            trim_heap()
+        if self._has_budget:
+            self._after_run()
         for node, probe in self._probes:
             _check_probe(node, probe)
         if fresh is None:
@@ -237,6 +249,12 @@ class BoundSession:
             else:
                 results.append(np.array(values[position].numpy() if staging is None else staging))
         return results
+
+    def _after_run(self) -> None:
+        """Return the arena's pages to the system, unless a decoder's next step will want them."""
+        BoundSession._untrimmed = None if self._trains else id(self)
+        if self._trains:
+            trim_heap()
 
     def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""

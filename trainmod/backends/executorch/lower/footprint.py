@@ -10,8 +10,11 @@ from trainmod.backends.executorch.lower.emit import choose_calls, delegate_ident
 from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.backends.executorch.lower.xnnpack import Node
+from trainmod.io.blob import SMALL
 from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
+from trainmod.passes.checked import graph_pass
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and starting its threads. A build that needs torch takes that too.
@@ -25,7 +28,28 @@ _POINTER = 8
 
 
 def memory_model() -> MemoryModel:
-    return MemoryModel(value_bytes=1000, shared=_shared, usage=_usage)
+    return MemoryModel(value_bytes=1000, shared=_shared, usage=_usage, without_copies=_unpacked)
+
+
+@graph_pass()
+def _unpacked(graph: Graph) -> Graph:
+    """Hide each large constant matrix behind a view, so that it is packed for each product.
+
+    XNNPACK otherwise keeps a packed copy for each method, and for each way that it is multiplied.
+    """
+
+    def rule(value: Value) -> Value | None:
+        if value.op is not prims.MATMUL:
+            return None
+        inputs = [
+            Value(prims.RESHAPE, [x], shape=x.shape)
+            if x.op is prims.CONSTANT and x["array"].nbytes > SMALL
+            else x
+            for x in value.inputs
+        ]
+        return value.with_inputs(inputs)
+
+    return graph.replace(rule)
 
 
 def _shared(jobs: Sequence[Job], has_budget: bool) -> int:

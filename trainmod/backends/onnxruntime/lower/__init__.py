@@ -28,12 +28,12 @@ def lower(program: Program) -> OnnxProgram:
             "names for the two. Rename that parameter of forward."
         )
     names = Names(reserved=input_names | program.state.keys())
-    methods = {}
+    methods, in_order = {}, program.manifest.in_order
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         own = described.parameters + described.buffers
         training, evaluation = (
-            lower_graph(name, method, graph, own, program.state, names)
+            lower_graph(name, method, graph, own, program.state, names, in_order=in_order)
             for graph in (method.training, method.evaluation)
         )
         methods[name] = OnnxMethod(training, evaluation)

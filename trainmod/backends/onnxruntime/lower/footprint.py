@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
 from trainmod.backends.onnxruntime.lower.arena import Arena
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered, lower_with_sizes
-from trainmod.io.blob import MAP_ABOVE, SMALL
+from trainmod.io.blob import MAP_ABOVE, SMALL, bulk
 from trainmod.ir.primitive import INT, TensorType
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
@@ -19,6 +20,7 @@ _SESSION = 1_500_000
 # A node in a session, and in the loaded file that sessions are cut from.
 _NODE_IN_SESSION = 3600
 _NODE_IN_FILE = 500
+_INPUT_IN_SESSION = 2500
 # Of two equal gaps the arena takes the lower, and where its regions lie is up to the system.
 _ARENA_MARGIN = 1.05
 _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
@@ -34,15 +36,19 @@ def standalone_model() -> MemoryModel:
 
 
 def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
-    sizes = [array.nbytes for array in constants_of(jobs)]
-    copied = sum(sizes) if sum(sizes) <= MAP_ABOVE else sum(x for x in sizes if x <= SMALL)
+    arrays = constants_of(jobs)
+    is_mapped = sum(map(bulk, arrays)) > MAP_ABOVE
+    copied = sum(array.nbytes for array in arrays if not is_mapped or bulk(array) <= SMALL)
     # Without a budget, a session copies and packs them too.
     return _RUNTIME + copied * (1 if has_budget else 3)
 
 
 def _usage(job: Job) -> Usage:
     lowered = lower_with_sizes(job)
-    loaded = _session_bytes(job, lowered) + len(lowered.types) * _NODE_IN_FILE
+    in_file = len(lowered.types) * _NODE_IN_FILE
+    nodes, _ = fold_views(lowered.nodes, lowered.names.constants, lowered.results)
+    lowered = lowered._replace(nodes=nodes)
+    loaded = _session_bytes(job, lowered) + in_file
     return Usage(loaded, _running_bytes(job, lowered, is_client=False) + job.returned_bytes)
 
 
@@ -57,8 +63,9 @@ def _client_usage(job: Job) -> Usage:
 
 
 def _session_bytes(job: Job, lowered: Lowered) -> int:
-    """Each input and constant costs a session about what a node does."""
-    return job.copies * (_SESSION + len(lowered.types) * _NODE_IN_SESSION)
+    made = {name for node in lowered.nodes for name in node.output}
+    given = {name for node in lowered.nodes for name in node.input} - made
+    return job.copies * (_SESSION + len(made) * _NODE_IN_SESSION + len(given) * _INPUT_IN_SESSION)
 
 
 def _running_bytes(job: Job, lowered: Lowered, *, is_client: bool) -> int:

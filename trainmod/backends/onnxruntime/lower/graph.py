@@ -18,6 +18,7 @@ from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.program import JointMethod
 from trainmod.ir.value import Value
+from trainmod.passes.sink_reshapes import sink_reshapes
 
 
 def lower_graph(
@@ -27,9 +28,11 @@ def lower_graph(
     own_state: Sequence[str],
     state: Mapping[str, Array],
     names: Names,
+    *,
+    in_order: bool = False,
 ) -> onnx.GraphProto:
     """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
-    graph = stored.expand(graph)
+    graph = prepared(graph, in_order=in_order)
     b = Builder(names, method.symbol_sources())
     lowered = lower_values(b, graph)
     outputs: dict[str, Value] = {}
@@ -45,6 +48,12 @@ def lower_graph(
         ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
     results = [_value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
     return onnx.helper.make_graph(b.nodes, title, ports, results)
+
+
+def prepared(graph: Graph, *, in_order: bool) -> Graph:
+    """`graph` in what has nodes. One that is to run `in_order`, unoptimised, needs fewer."""
+    graph = stored.expand(graph, in_order=in_order)
+    return sink_reshapes(graph) if in_order else graph
 
 
 def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:

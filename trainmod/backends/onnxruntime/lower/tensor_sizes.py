@@ -11,9 +11,8 @@ import onnx
 
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.graphs import OPSET
-from trainmod.backends.onnxruntime.lower import stored
 from trainmod.backends.onnxruntime.lower.builder import Builder, Names
-from trainmod.backends.onnxruntime.lower.graph import lower_values
+from trainmod.backends.onnxruntime.lower.graph import lower_values, prepared
 from trainmod.ir import dims
 from trainmod.ir.primitive import TensorType
 from trainmod.planner import Job
@@ -61,7 +60,7 @@ class _SizingBuilder(Builder):
 def lower_with_sizes(job: Job) -> Lowered:
     """Lower `job`. ONNX infers the types of what a primitive makes on the way to its result."""
     b = _SizingBuilder(job)
-    graph = stored.expand(job.graph)
+    graph = prepared(job.graph, in_order=True)
     names = lower_values(b, graph)
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
