@@ -153,7 +153,7 @@ def _most(size: Any) -> int:
     return int(bound if bound < 2**31 else compat.optimization_hint(size))
 
 
-def _in_pieces(scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]) -> State:
+def in_pieces(scan: Scan, x: Tensor, state: State, weights: Sequence[Tensor]) -> State:
     """`scan`, a piece of the sequence at a time."""
     # Each piece adds to the weights' gradients, which is little work only if it is much larger.
     entries = max(_PIECE_ENTRIES, 4 * sum(weight.numel() for weight in weights))
@@ -173,11 +173,11 @@ def _direction(
 ) -> tuple[Tensor, State]:
     length, steps = x.shape[0], unrolled_length(x.shape[0])
     if isinstance(length, int):
-        states = _in_pieces(scan, x, state, weights)
+        states = in_pieces(scan, x, state, weights)
         return states[0], tuple(part[-1] for part in states)
     # Steps past the end repeat the last input. Nothing reads them, so their gradient is zero.
     padded = x.index_select(0, torch.arange(steps).clamp_max(length - 1))
-    states = _in_pieces(scan, padded, state, weights)
+    states = in_pieces(scan, padded, state, weights)
     last = torch.full((1,), length - 1, dtype=torch.int64)
     outputs = states[0].index_select(0, torch.arange(length))
     return outputs, tuple(part.index_select(0, last)[0] for part in states)
@@ -215,7 +215,10 @@ def _layers(
     return (x.transpose(0, 1) if batch_first else x, *final)
 
 
-lstm = functools.partial(_layers, _lstm_scan)
-gru = functools.partial(_layers, _gru_scan)
-rnn_tanh = functools.partial(_layers, functools.partial(_plain_scan, torch.tanh))
-rnn_relu = functools.partial(_layers, functools.partial(_plain_scan, torch.relu))
+SCANS: dict[str, Scan] = {
+    "lstm": _lstm_scan,
+    "gru": _gru_scan,
+    "rnn_tanh": functools.partial(_plain_scan, torch.tanh),
+    "rnn_relu": functools.partial(_plain_scan, torch.relu),
+}
+lstm, gru, rnn_tanh, rnn_relu = (functools.partial(_layers, scan) for scan in SCANS.values())
