@@ -23,7 +23,7 @@ from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.options import LoadOptions
 from trainmod.cores import usable_cores
 from trainmod.errors import BackendUnavailableError, InputError, quoted
-from trainmod.io.blob import SMALL, is_view
+from trainmod.io.blob import SMALL, bulk, is_view
 from trainmod.module.manifest import Port
 
 _CPU = "CPUExecutionProvider"
@@ -120,13 +120,13 @@ def _initializers(
     """
     if has_budget:
         return {name: array for name, array in constants.items() if array.nbytes <= INLINE_UP_TO}
-    if sum(array.nbytes for array in constants.values()) <= _PACK_UP_TO:
+    if sum(map(bulk, constants.values())) <= _PACK_UP_TO:
         return constants
     # Only with constant weights does a convolution get the runtime's blocked, fused kernels.
     kernels = {name for node in graph.node if node.op_type == "Conv" for name in node.input[1:]}
     if sum(constants[name].nbytes for name in kernels & constants.keys()) > _PACK_KERNELS_UP_TO:
         kernels = set()
-    return {n: array for n, array in constants.items() if array.nbytes <= SMALL or n in kernels}
+    return {n: array for n, array in constants.items() if bulk(array) <= SMALL or n in kernels}
 
 
 def _open(model: bytes, options: LoadOptions, settings: Any) -> Any:
