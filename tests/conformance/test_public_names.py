@@ -13,6 +13,10 @@ SIGNATURES = {
     "available_backends": "()",
     "export": "(model, example_inputs, path, *, backend=None, output_names=None, capture=(), "
     "inference_outputs=None, dynamic_shapes=None, verify=True)",
+    "export_standalone": "(model, example_inputs, folder, *, backend='onnxruntime', "
+    "optimizer=<class 'trainmod.optim.adam.AdamW'>, max_grad_norm=None, seed=0, output_names=None, "
+    "capture=(), inference_outputs=None, dynamic_shapes=None, quantize=None, inference_methods=(), "
+    "max_memory=None, verify=True)",
     "state_to_checkpoint": "(folder, state, path)",
     "checkpoint_to_state": "(folder, path)",
     "from_onnx": "(source, *, outputs=None)",
