@@ -62,7 +62,19 @@ def write(program: Program, path: Path) -> None:
                 ours.prune(pte, name, described, outputs_wanted, ours.predict_name(name))
             )
 
+    if _saves_memory(program):
+        pte.named[ours.MAPPABLE] = bytes([ours.VERSION])
+        pte = container.padded(pte)
     _write_files(pte, path)
+
+
+def _saves_memory(program: Program) -> bool:
+    """Whether `program` has a memory budget, or a stored matrix."""
+    graphs = (
+        g for method in program.methods.values() for g in (method.training, method.evaluation)
+    )
+    has_stored = any(value.op is prims.STORED for graph in graphs for value in graph)
+    return has_stored or program.manifest.planned_peak is not None
 
 
 def _step_plan(name: str, step: Emitter, results: StepResults[Value]) -> Table:
