@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.ir import ops
+from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph, walk
 from trainmod.ir.stored import ROTATED, Block, StoredMatrix, hadamard
@@ -159,12 +159,12 @@ class Expander:
 @graph_pass(removes=[prims.STORED])
 def expand_stored(graph: Graph, expander: Expander) -> Graph:
     """Replace each use of a stored matrix by what `expander` makes of it."""
-    # What is computed from stored matrices, and otherwise only from constants.
-    lazy = graph.dependents(prims.STORED)
-    if not lazy:
+    if not any(value.op is prims.STORED for value in graph):
         return graph
+    graph = graph.replace(sliced_rows)
     varying = graph.dependents(prims.INPUT, prims.STATE)
-    lazy -= varying
+    # What is computed from stored matrices, and otherwise only from constants.
+    lazy = graph.dependents(prims.STORED) - varying
 
     def anew(value: Value, after: Value | None) -> Value:
         made: dict[Value, Value] = {}
@@ -199,6 +199,16 @@ def expand_stored(graph: Graph, expander: Expander) -> Graph:
 
     graph = graph.rewrite(rule)
     return Graph.of([anew(x, None) if x in lazy else x for x in graph.results], graph)
+
+
+def sliced_rows(value: Value) -> Value | None:
+    """`value` as a leaf, if it is a fixed range of a stored matrix's rows."""
+    match value:
+        case Value(prims.SLICE, [Value(prims.STORED) as x], {"axis": 0, "step": 1}):
+            start, count = x["start"] + value["start"], value["count"]
+            if dims.is_static(start, count) and count > 0:
+                return Value(prims.STORED, matrix=x["matrix"], start=start, count=count)
+    return None
 
 
 def row_scales(matrix: StoredMatrix, rows: range) -> Value | None:

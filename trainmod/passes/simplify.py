@@ -13,6 +13,7 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.primitive import with_size
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass
+from trainmod.passes.expand_stored import sliced_rows
 
 _MOVES = {prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.SLICE}
 
@@ -168,8 +169,8 @@ def _slice(value: Value, x: Value) -> Value | None:
     match x:
         case Value(prims.SLICE, [whole]) if x["axis"] == axis:
             return ops.slice_(whole, axis, x["start"] + start * x["step"], count, step * x["step"])
-        case Value(prims.STORED) if axis == 0 and step == 1 and dims.is_static(start, count):
-            return Value(prims.STORED, matrix=x["matrix"], start=x["start"] + start, count=count)
+        case Value(prims.STORED):
+            return sliced_rows(value)
         case Value(prims.EXPAND, [small]):
             part = small if small.shape[axis] == 1 else ops.slice_(small, axis, start, count, step)
             return ops.expand(part, value.shape)

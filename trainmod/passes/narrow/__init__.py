@@ -13,7 +13,7 @@ from trainmod import progress
 from trainmod.arrays import Array
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
-from trainmod.ir.graph import Graph
+from trainmod.ir.graph import Graph, walk
 from trainmod.ir.stored import StoredMatrix
 from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.narrow import recovery, rounding
@@ -153,7 +153,7 @@ def _dequantised(
         for x in value.inputs if value in varying else ():
             while x.op in (prims.TRANSPOSE, prims.EXPAND, prims.SLICE) or _adds_axes(x):
                 x = x.inputs[0]
-            if x in coded and _is_large(x) and Use.KERNEL not in uses.get(x, ()):
+            if x in coded and _is_large(x) and _is_weight(x, uses.get(x, ())):
                 matrices[x] = None
     # Each graph has its own copy of an expression.
     copies: dict[Value, list[Value]] = {}
@@ -165,6 +165,13 @@ def _dequantised(
             matrix = lay_out(encoding, _layout_uses([u for x in group for u in uses.get(x, ())]))
             found |= dict.fromkeys(group, Held(matrix, encoding.transposed, merged.shape))
     return found
+
+
+def _is_weight(x: Value, uses: Sequence[Use]) -> bool:
+    """Whether `x` is no kernel, and no table of positions that the code makes and could fold."""
+    if uses:
+        return Use.KERNEL not in uses
+    return any(recovery.is_codes(y, _FEWEST_ENTRIES) and y["name"] for y in walk([x]))
 
 
 def _adds_axes(x: Value) -> bool:
