@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from trainmod.arrays import Array
 from trainmod.backends.executorch import runtime
 from trainmod.backends.executorch.format import ours
 from trainmod.backends.executorch.runtime import LoadedPte, Pool
+from trainmod.errors import InputError
 
 _copy = np.ndarray.copy
+_BAD_INDEX = re.compile(r"indices_ptr\[\d+\] (-?\d+)")
 
 
 class Plan:
@@ -25,7 +28,10 @@ class Plan:
         inputs: Sequence[str],
         outputs: int,
         keep: dict[str, Array],
+        trims: bool = False,
     ) -> None:
+        """With `trims`, an output's size depends on values, and so is read after every run."""
+        self._trims = trims
         self.inputs = inputs
         self._method: Any = None
         self._program = program
@@ -76,8 +82,19 @@ class Plan:
                     self._method.set_inputs(inputs)
                 self._method.execute()
             except RuntimeError as error:
-                raise runtime.failure(error, method) from None
+                failure = runtime.failure(error, method)
+                if isinstance(failure, InputError):
+                    failure = self._with_index(failure, inputs)
+                raise failure from None
+            if self._trims:
+                self._results = self.outputs(range(self._count))
             return [*map(_copy, self._results)]
+
+    def _with_index(self, failure: InputError, inputs: Sequence[Array]) -> InputError:
+        """Add the index that a lookup failed on. Only the log has it, so the run is made again."""
+        log = runtime.log_of(lambda: self._run_at_new_sizes(inputs))
+        found = _BAD_INDEX.search(log)
+        return InputError(f"{failure} The index is {found[1]}.") if found else failure
 
     def _run_at_new_sizes(self, inputs: Sequence[Array]) -> list[Array]:
         self.load()
