@@ -75,6 +75,7 @@ def _unpack(fqn: str, x: Any) -> tuple[Tensor, Encoding | None]:
             "no gradient. Use a weight-only configuration, or export the float model with "
             "quantize='int8-dynamic'."
         )
+    parts: tuple[Tensor, Tensor, Tensor] | None
     if hasattr(x, "nf4"):
         values, parts = x.get_original_weight(), _normal_floats(x)
     elif hasattr(x, "scale_and_zero") and x.ndim == 2:
@@ -92,8 +93,8 @@ def _unpack(fqn: str, x: Any) -> tuple[Tensor, Encoding | None]:
         parts = _affine(x)
     if parts is None or x.ndim < 2:
         return values, None
-    levels, scales, offsets = (to_array(part).reshape(matrix_shape(x.shape)) for part in parts)
-    return values, recovery.encode(levels, scales, offsets, is_packed=True)
+    arrays = [to_array(part).reshape(matrix_shape(x.shape)) for part in parts]
+    return values, recovery.encode(*arrays, is_packed=True)
 
 
 def _normal_floats(x: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -159,7 +159,7 @@ def _dequantised(
     copies: dict[Value, list[Value]] = {}
     for x, merged in zip(matrices, simplify(Graph.of(matrices)).results, strict=True):
         copies.setdefault(merged, []).append(x)
-    found = {}
+    found: dict[Value, Held] = {}
     for merged, group in copies.items():
         if (encoding := recovery.recover(merged, matrix_shape(merged.shape))) is not None:
             matrix = lay_out(encoding, _layout_uses([u for x in group for u in uses.get(x, ())]))
