@@ -40,4 +40,6 @@ def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     if tensor.is_complex() and not tensor.requires_grad:
         tensor = torch.view_as_real(tensor.resolve_conj())
     numpy_dtype(tensor.dtype)
+    # Sharing would leave the storage unable to grow, as an observer's placeholder must.
+    tensor = tensor.detach().clone() if tensor.numel() <= 1 else tensor
     return tensor.detach().to("cpu", widened(tensor.dtype)).contiguous().numpy()
