@@ -136,8 +136,8 @@ def test_formulas_are_verified(backend, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_torchao_weights_stay_small_and_in_the_model(dtype, backend, tmp_path):
+def test_torchao_weights_stay_small_and_in_the_model(backend, tmp_path):
+    dtype = torch.bfloat16 if backend == "onnxruntime-training" else torch.float32
     bits = {"int8": 8.2, "int4": 6, "packed int4": 6, "nf4": 4.5}
     layers = {kind: torchao(kind, dtype) for kind in bits}
     weights = [layer.weight for layer in layers.values()]

@@ -15,9 +15,10 @@ from trainmod.arrays import Array
 from trainmod.ir import ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import evaluate
-from trainmod.ir.graph import walk
+from trainmod.ir.graph import Graph, walk
 from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.narrow.layout import Encoding
+from trainmod.passes.simplify import simplify
 
 _LEVELS = 16
 # A matrix's codes take at least this many bits an entry. A smaller array is part of its scales.
@@ -52,7 +53,7 @@ def recover(value: Value, shape: tuple[int, int]) -> Encoding | None:
     # Integer arithmetic may wrap around. Where it does, it is left among the levels.
     wrapping = {x for x in coded if x.op is prims.CAST and x.dtype.kind in "iu"}
     for ends in (set(), wrapping):
-        arrays = evaluate([value, *_peel(value, coded, ends)])
+        arrays = evaluate(simplify(Graph.of([value, *_peel(value, coded, ends)])).results)
         exact, levels, scales, offsets = (x.reshape(shape) for x in arrays)
         with np.errstate(all="ignore"):
             error = np.abs(levels.astype(FLOAT) * scales + offsets - exact).max(1)

@@ -70,11 +70,11 @@ def write(program: Program, path: Path) -> None:
 
 def _saves_memory(program: Program) -> bool:
     """Whether `program` has a memory budget, or a stored matrix."""
-    graphs = (
-        g for method in program.methods.values() for g in (method.training, method.evaluation)
+    return program.manifest.max_memory is not None or any(
+        value.op is prims.STORED
+        for method in program.methods.values()
+        for value in (*method.training, *method.evaluation)
     )
-    has_stored = any(value.op is prims.STORED for graph in graphs for value in graph)
-    return has_stored or program.manifest.planned_peak is not None
 
 
 def _step_plan(name: str, step: Emitter, results: StepResults[Value]) -> Table:
