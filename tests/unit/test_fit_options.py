@@ -169,10 +169,20 @@ def test_weights_that_diverged_are_not_blamed_on_the_labels():
         trainer.fit([(IDS[:2], np.zeros((2, 5), int))])
 
 
+def test_validation_leaves_out_a_batch_whose_labels_are_all_ignored_and_says_so():
+    labelled = [batch for batch in TOKENS if tokens(batch)]
+    with pytest.warns(UserWarning, match="left out 1 of its batches: .*ignored") as caught:
+        history = tagger()[1].fit(TOKENS[:1], validation=TOKENS)
+    assert caught[0].filename == __file__
+    assert history == tagger()[1].fit(TOKENS[:1], validation=labelled)
+
+
 def test_an_epoch_whose_validation_failed_is_not_lost(tmp_path):
     options = {"validation": TOKENS, "checkpoint": tmp_path / "run", "resume": True}
-    with pytest.raises(StateError, match="ignored"):
-        tagger()[1].fit(TOKENS[:1], **options)
+    module, trainer = tagger()
+    module._infer = None
+    with pytest.raises(Exception, match="not callable"):
+        trainer.fit(TOKENS[:1], batch_weight=tokens, **options)
     module, trainer = tagger()
     module._step = None
     history = trainer.fit(TOKENS[:1], batch_weight=tokens, **options)

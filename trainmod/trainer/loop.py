@@ -207,7 +207,8 @@ class Run:
                 continue
             outputs = step(batch.inputs)
             if not math.isfinite(loss := loss_of(outputs)):
-                self._refuse_ignored_labels(batch, loss, self.method.step_inputs, step)
+                if cause := self._why_no_labels(batch, loss, self.method.step_inputs, step):
+                    raise _without_labels(batch.place, cause)
                 raise _diverged(batch.place, f"the loss is {loss}")
             totals += Totals.of_batch(weight, {"loss": loss, **self.scorer.metrics(outputs, batch)})
             live = self.module.named_gradients(self.method.name)
@@ -233,32 +234,43 @@ class Run:
 
     def _validate(self, held_out: Batches) -> dict[str, float]:
         evaluate = partial(self.module.evaluate, self.method.name)
-        totals = Totals()
+        totals, unlabelled = Totals(), []
         try:
             for batch, weight in self._weighted(held_out):
                 if weight is None:
                     continue
                 outputs = evaluate(batch.inputs)
                 loss = loss_of(outputs)
-                self._refuse_ignored_labels(batch, loss, self.method.eval_inputs, evaluate)
+                if cause := self._why_no_labels(batch, loss, self.method.eval_inputs, evaluate):
+                    unlabelled.append(cause)
+                    continue
                 scores = {"loss": loss, **self.scorer.metrics(outputs, batch)}
                 totals += Totals.of_batch(weight, scores)
-            means = self._means(totals, held_out)
+            if unlabelled and not totals.weight:
+                means = dict.fromkeys(self.scorer.names, math.nan)
+            else:
+                means = self._means(totals, held_out)
+            if unlabelled:
+                text = f"validation left out {len(unlabelled)} of its batches: {unlabelled[0]}."
+                warnings.warn(text, stacklevel=6)
         except Exception:
             self._save()  # the epoch's updates are good, so a resumed run need only validate
             raise
         return {VALIDATION + name: mean for name, mean in means.items()}
 
-    def _refuse_ignored_labels(
+    def _why_no_labels(
         self, batch: Batch, loss: float, checker: InputChecker, run: Callable[[Any], Outputs]
-    ) -> None:
+    ) -> str | None:
         ranges = self.method.manifest.index_ranges
-        if math.isnan(loss) and (cause := why_no_labels(batch.inputs, checker, ranges, run)):
-            raise StateError(
-                f"training stopped at {batch.place}: {cause}, so the loss is a mean over nothing. "
-                "This batch changed nothing. Leave such batches out, or pass a batch_weight that "
-                "counts the labels in use, as a weight of 0 skips a batch."
-            )
+        return why_no_labels(batch.inputs, checker, ranges, run) if math.isnan(loss) else None
+
+
+def _without_labels(place: str, cause: str) -> StateError:
+    return StateError(
+        f"training stopped at {place}: {cause}, so the loss is a mean over nothing. This batch "
+        "changed nothing. Leave such batches out, or pass a batch_weight that counts the labels "
+        "in use, as a weight of 0 skips a batch."
+    )
 
 
 def _diverged(place: str, problem: str) -> StateError:
