@@ -1,6 +1,7 @@
 """Fine-tune a pretrained sentence encoder on a CSV file of texts and labels."""
 
 import argparse
+import inspect
 import random
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import parser_with_backend, positive, temporary_artifact
+from huggingface_hub import hf_hub_download
 from labelled_csv import CsvError, add_options, read_labelled
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
@@ -23,15 +25,39 @@ Rows = list[tuple[str, str]]
 Batch = tuple[Tensor, Tensor, Tensor]
 
 
-class Classifier(nn.Module):
-    def __init__(self, name: str, classes: int) -> None:
+class TorchEncoder(nn.Module):
+    def __init__(self, name: str) -> None:
         super().__init__()
-        # In eval mode, as it comes, the encoder trains without dropout.
-        self.encoder = AutoModel.from_pretrained(name, dtype=torch.float32)
-        self.head = nn.Linear(self.encoder.config.hidden_size, classes)
+        # In eval mode, as it comes, it trains without dropout.
+        self.model = AutoModel.from_pretrained(name, dtype=torch.float32)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, attention_mask=mask).last_hidden_state
+
+
+class OnnxEncoder(nn.Module):
+    def __init__(self, name: str) -> None:
+        """`name` is an .onnx file, or a model on the Hugging Face hub that has onnx/model.onnx."""
+        super().__init__()
+        file = name if name.endswith(".onnx") else hf_hub_download(name, "onnx/model.onnx")
+        self.model = trainmod.from_onnx(file)
+        self.takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        types = {"token_type_ids": torch.zeros_like(tokens)} if self.takes_types else {}
+        outputs = self.model(input_ids=tokens, attention_mask=mask, **types)
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        one_token = torch.ones(1, 1, dtype=torch.int64)
+        self.head = nn.Linear(encoder(one_token, one_token).shape[-1], classes)
 
     def forward(self, tokens: Tensor, mask: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        states = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
+        states = self.encoder(tokens, mask)
         weights = mask.unsqueeze(-1).float()
         logits = self.head((states * weights).sum(1) / weights.sum(1))
         return nn.functional.cross_entropy(logits, label), logits
@@ -125,6 +151,13 @@ def main() -> None:
     parser.add_argument("--test", type=Path, help="rows to score on (default: a tenth of csv)")
     add_options(parser)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument(
+        "--onnx",
+        nargs="?",
+        const="Xenova/all-MiniLM-L6-v2",
+        metavar="NAME_OR_FILE",
+        help="start from this inference model (default: %(const)s), with --model's tokenizer",
+    )
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--threads", type=positive, help="for the runtime (default: every core)")
     parser.add_argument("--output", type=Path, help="a folder for the trained inference model")
@@ -144,8 +177,12 @@ def main() -> None:
     if options.output:
         tokenizer.save_pretrained(options.output)
         (options.output / "labels.txt").write_text("\n".join(labels) + "\n", encoding="utf-8")
+    try:
+        encoder = OnnxEncoder(options.onnx) if options.onnx else TorchEncoder(options.model)
+    except trainmod.TrainmodError as error:
+        sys.exit(str(error))
     torch.manual_seed(0)
-    model = Classifier(options.model, len(labels))
+    model = Classifier(encoder, len(labels))
 
     with temporary_artifact(options.backend) as path:
         export(model, path)

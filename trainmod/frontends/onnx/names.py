@@ -15,9 +15,11 @@ from trainmod.frontends.onnx.uses import Uses
 _GENERATED = re.compile(
     r"\d+|onnx::.*|.*_output_\d+.*|_v_\d+|(val|const|[Cc]onstant|ortshared)(_.*|\d*)|.*[/_]Const.*"
     r"|(scalar_tensor|convert_element_type|lifted_tensor|transpose|permute|_to_copy)(_\w+)?"
+    r"|\w+_cast(_\d+)?"
 )
 # The last parts of TensorFlow's names, which say how a variable is read and not which it is.
 _READ = re.compile(r"(/(ReadVariableOp|resource|read|Cast)(_\d+)?)*(:\d+)?(__\d+)?$")
+_AFFINE = {"Mul": "weight", "Add": "bias"}
 _TAKEN = {*dir(nn.Module()), "plan"}
 
 
@@ -39,10 +41,14 @@ def suggest(name: str, uses: Uses, constants: Collection[str]) -> str:
     if not is_generated(name):
         return _READ.sub("", name).replace("/", ".")
     for use in reversed(uses.of[name]):
-        is_bias = use.node.op == "Add" and uses.is_bias(name)
-        if use.parameter in use.roles.weights or is_bias:
-            layer = _layer(use.node, uses, constants)
-            return f"{layer}.{'bias' if is_bias else use.parameter}"
+        if use.parameter in (*use.roles.weights, *use.roles.fixed):
+            role = "weight" if use.parameter == "x" else use.parameter
+            return f"{_layer(use.node, uses, constants)}.{role}"
+    if (product := uses.product_biased_by(name)) is not None:
+        return f"{_layer(product, uses, constants)}.bias"
+    for use in reversed(uses.of[name]):
+        if use.node.op in _AFFINE and (use.node.scope or use.node.name.count("/") > 1):
+            return f"{_scope(use.node)}.{_AFFINE[use.node.op]}"
     return name.replace("/", ".")
 
 
@@ -52,11 +58,12 @@ def _layer(node: Node, uses: Uses, constants: Collection[str]) -> str:
     for name in (x for each in (node, *adds) for x in each.inputs):
         if name in constants and name.endswith(".bias"):
             return name.removesuffix(".bias")
+    return _scope(node)
+
+
+def _scope(node: Node) -> str:
     if node.scope:
         return node.scope
-    if node.op == "Add":
-        products = [uses.maker[x] for x in node.inputs if x in uses.maker]
-        return _layer(products[0], uses, constants)
     parts = [part for part in node.name.split("/") if part]
     # PyTorch writes the first entry of the Sequential "features" as "/features/features.0".
     scopes = parts[:-1] or parts

@@ -54,7 +54,7 @@ def note_quantised_types(graph: Graph, constants: dict[str, Array]) -> None:
 def separate_equal_weights(
     graph: Graph, constants: dict[str, Array], initializers: set[str]
 ) -> None:
-    """PyTorch stores weights that happen to be equal once, and copies them with Identity nodes."""
+    """PyTorch stores weights that happen to be equal once. Give each layer its own again."""
     kept = []
     for node in graph.nodes:
         if node.op == "Identity" and node.inputs and node.inputs[0] in initializers:
@@ -63,3 +63,21 @@ def separate_equal_weights(
         else:
             kept.append(node)
     graph.nodes = kept
+    # Its newer exporter leaves no Identity, but a new layer's zeros or ones are hardly tied.
+    taken = {*constants, *graph.reads()}
+    copies: dict[tuple[str, str], str] = {}
+    for node in graph.nodes:
+        for position, name in enumerate(node.inputs):
+            owner = name.rpartition(".")[0]
+            is_anothers = owner and node.scope and not f"{owner}.".startswith(f"{node.scope}.")
+            if is_anothers and name in initializers and _is_uniform(constants[name]):
+                if (name, node.scope) not in copies:
+                    leaf = name.rpartition(".")[2]
+                    copies[name, node.scope] = edit.claim(f"{node.scope}.{leaf}", taken)
+                copy = node.inputs[position] = copies[name, node.scope]
+                constants[copy] = constants[name]
+                initializers.add(copy)
+
+
+def _is_uniform(array: Array) -> bool:
+    return array.ndim == 1 and dtypes.is_float(array) and len(np.unique(array)) == 1

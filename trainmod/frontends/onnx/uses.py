@@ -48,7 +48,8 @@ class Uses:
     def is_layer_weight(self, name: str) -> bool:
         return any(use.parameter in use.roles.weights for use in self.of[name])
 
-    def is_bias(self, name: str) -> bool:
-        """Whether it is added to a product."""
+    def product_biased_by(self, name: str) -> Node | None:
+        """The product that it is added to, if there is one."""
         added = [x for use in self.of[name] if use.node.op == "Add" for x in use.node.inputs]
-        return any(x in self.maker and self.maker[x].op in _PRODUCTS for x in added)
+        makers = (self.maker[x] for x in added if x in self.maker)
+        return next((node for node in makers if node.op in _PRODUCTS), None)

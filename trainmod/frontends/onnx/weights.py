@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmod.arrays import Array
 from trainmod.frontends.onnx import dtypes, names
-from trainmod.frontends.onnx.uses import Uses
+from trainmod.frontends.onnx.uses import Use, Uses
 
 # A constant that ends up in a shape or an axis has no more entries than this.
 _MOST_NUMBERS = 8
@@ -39,10 +39,18 @@ def find_weights(
         is_named = name in initializers and not names.is_generated(name)
         if by_torch and (is_named or name not in initializers):
             return is_named
-        if uses.is_layer_weight(name) or (array.ndim and uses.is_bias(name)):
+        if by_torch and _stands_for_no_weight(array, uses.of[name]):
+            return False
+        if uses.is_layer_weight(name) or (array.ndim and uses.product_biased_by(name)):
             return True
         if (is_setting and uses.of[name]) or (has_initializers and name not in initializers):
             return False
         return array.size > 1 or (array.ndim > 0 and is_named)
 
     return {name for name, array in floats.items() if is_weight(name, array)}
+
+
+def _stands_for_no_weight(array: Array, uses: list[Use]) -> bool:
+    """PyTorch gives an InstanceNormalization that has no weights ones and zeros."""
+    is_instance_norm = any(use.node.op == "InstanceNormalization" for use in uses)
+    return is_instance_norm and len(np.unique(array)) == 1
