@@ -18,6 +18,7 @@ from trainmod.frontends.torch.operators.composites import (
     ctc,
     formulas,
     grid_sample,
+    keras_layers,
     masks,
     matrices,
     modules,
@@ -65,6 +66,7 @@ def substituted() -> Iterator[None]:
             kernel = functools.partial(_special_or_original, op, special)
             stack.enter_context(compat.kernel_replaced(op, kernel, below_autograd=False))
         stack.enter_context(modules.patched())
+        stack.enter_context(keras_layers.patched())
         yield
 
 
