@@ -15,7 +15,7 @@ import trainmod
 from tests.onnxruntime import programs
 from tests.support import ROOT, SUFFIXES, sealed
 from trainmod import ArtifactError, InputError
-from trainmod.backends.onnxruntime import runtime, session
+from trainmod.backends.onnxruntime import opening, runtime
 from trainmod.backends.onnxruntime.foreign.artifacts import foreign_program
 from trainmod.backends.onnxruntime.format import ort_checkpoint, single_file, training_folder, wire
 from trainmod.io import atomic, blob, checksum
@@ -62,7 +62,7 @@ def assert_steps_rightly(module, program, method="forward", batch=BATCH):
 @pytest.fixture
 def mapped(monkeypatch):
     monkeypatch.setattr(blob, "MAP_ABOVE", 0)
-    monkeypatch.setattr(session, "_PACK_UP_TO", 0)
+    monkeypatch.setattr(opening, "_PACK_UP_TO", 0)
 
 
 @pytest.fixture

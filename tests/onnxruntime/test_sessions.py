@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import trainmod
 from tests.onnxruntime import programs
 from tests.support import ROOT
-from trainmod.backends.onnxruntime import runtime, session
+from trainmod.backends.onnxruntime import opening, runtime
 from trainmod.backends.onnxruntime.format import single_file
 
 FORKING = """
@@ -111,7 +111,7 @@ def test_another_tools_folder_trains_or_asks_for_the_training_build(shared):
 
 
 def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
-    settings_for = session._session_options
+    settings_for = opening.session_options
 
     def profiled(*arguments):
         settings = settings_for(*arguments)
@@ -119,7 +119,7 @@ def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
         settings.profile_file_prefix = str(tmp_path / "profile")
         return settings
 
-    monkeypatch.setattr(session, "_session_options", profiled)
+    monkeypatch.setattr(opening, "session_options", profiled)
     program = programs.build()
     module = trainmod.load(write(program))
     assert_trains(module, program, [5, 5, 2])
@@ -130,7 +130,7 @@ def test_the_device_does_the_products(write, device, monkeypatch, tmp_path):
 
 
 def test_frozen_weights_stay_on_the_device(write, device, monkeypatch):
-    monkeypatch.setattr(session, "_PACK_UP_TO", 0)
+    monkeypatch.setattr(opening, "_PACK_UP_TO", 0)
     program = programs.build(rows=20_000)
     program.constants["table"] = program.constants["table"].astype(np.float32)
     module = trainmod.load(write(program))

@@ -46,6 +46,8 @@ class Job:
     kept: range = range(0)
     # How many copies of the graph the runtime may load, as for `evaluate` and for `predict`.
     copies: int = 1
+    # Whether it runs only between spells of training, as those two do.
+    is_occasional: bool = False
 
     @functools.cached_property
     def largest(self) -> Largest:
@@ -77,6 +79,8 @@ class MemoryModel:
     shared: Callable[[Sequence[Job], bool], int]
     # A job under a budget, from its lowering. This is what a plan's promise rests on.
     usage: Callable[[Job], Usage]
+    # Whether an occasional job is loaded only until another runs.
+    unloads: bool = False
     # Rewrites a graph so that the runtime keeps no copies of its constants, if it otherwise would.
     without_copies: Callable[[Graph], Graph] = lambda graph: graph
 

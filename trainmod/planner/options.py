@@ -18,6 +18,7 @@ from trainmod.planner.steps import Steps
 _SMALLEST_TILE = 256 << 10
 # Tiles above this size are quartered from one try to the next, and smaller ones halved.
 _LARGE_TILE = 16 << 20
+_NEARLY = 1.4
 # So many smaller tiles in a row that save nothing end the search.
 _PATIENCE = 2
 _MOST_LEVELS = 4
@@ -40,8 +41,12 @@ class Option:
         self.amount = recomputation.most if amount is None else amount
         self._job, self._steps, self._model = job, steps, model
         self._order = recomputation.order(self.amount)
-        loaded = len(self._order) * model.value_bytes * job.copies
-        self.estimate = Usage(loaded, steps.peak(self._order) + job.returned_bytes)
+        loaded = len(self._order) * model.value_bytes
+        running = steps.peak(self._order) + job.returned_bytes
+        is_unloaded = model.unloads and job.is_occasional
+        self.estimate = (
+            Usage(0, loaded + running) if is_unloaded else Usage(job.copies * loaded, running)
+        )
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -88,8 +93,11 @@ def _tiled_options(job: Job, model: MemoryModel) -> Iterator[Option]:
 
 def _tilings(job: Job) -> Iterator[Job]:
     yield job
-    limit = max(Steps(job).sizes, default=0)
+    sizes = set(Steps(job).sizes)
+    limit = max(sizes, default=0)
     while (limit := limit // (4 if limit > _LARGE_TILE else 2)) >= _SMALLEST_TILE:
+        # To halve what is only just too large saves little, and doubles its steps.
+        limit = max([limit, *(size for size in sizes if size <= _NEARLY * limit)])
         graph = tile(job.graph, limit, job.bounds)
         if graph is not job.graph:
             yield dataclasses.replace(job, graph=graph)

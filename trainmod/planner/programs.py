@@ -45,7 +45,13 @@ def _jobs(method: JointMethod, described: MethodManifest) -> Iterator[Job]:
         gradients = JointTables.of(described).gradient_range
         yield Job(inputs=inputs, graph=method.training, bounds=bounds, trains=True, kept=gradients)
     predicts_part = 0 < len(described.inference_outputs) < len(described.eval_outputs)
-    yield Job(inputs=inputs, graph=method.evaluation, bounds=bounds, copies=1 + predicts_part)
+    yield Job(
+        inputs=inputs,
+        graph=method.evaluation,
+        bounds=bounds,
+        copies=2 if predicts_part else 1,
+        is_occasional=described.trains,
+    )
 
 
 def _state_bytes(program: Program) -> int:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmod.arrays import Array, aligned_zeros
+from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import process
 from trainmod.backends.onnxruntime.format import edit, inference_model, wire
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
-from trainmod.backends.onnxruntime.session import BoundSession, check_providers, chosen_devices
+from trainmod.backends.onnxruntime.opening import check_providers, chosen_devices
+from trainmod.backends.onnxruntime.session import BoundSession
 from trainmod.backends.options import LoadOptions
 from trainmod.errors import InputError, quoted
 from trainmod.io import atomic
@@ -27,6 +29,8 @@ class OrtModule(TrainingModule):
         self._options = options
         self._steps: dict[str, tuple[BoundSession, list[tuple[Array, Array]]]] = {}
         self._inferences: dict[tuple[str, ...], tuple[BoundSession, tuple[str, ...]]] = {}
+        # Under a budget, the session of `evaluate` or `predict` lasts only until another runs.
+        self._passing: tuple[str, ...] | None = None
         self._needed: dict[tuple[str, ...], tuple[str, ...]] = {}
         process.owners.add(self)
         self._frozen_hash = program.manifest.frozen_hash
@@ -46,6 +50,8 @@ class OrtModule(TrainingModule):
             self._lock = process.device_lock
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        if self._passing:
+            self._release_passing()
         session, updates = self._steps.get(method) or self._prepare_step(method)
         outputs = session.run(inputs)
         for buffer, value in updates:
@@ -81,6 +87,8 @@ class OrtModule(TrainingModule):
         self, method: str, outputs: tuple[str, ...]
     ) -> tuple[BoundSession, tuple[str, ...]]:
         key = (method, *outputs)
+        if self._passing not in (None, key):
+            self._release_passing()
         if key not in self._inferences:
             program = self._program
             runnable = program.evaluation[method]
@@ -90,7 +98,14 @@ class OrtModule(TrainingModule):
             inputs = self._needed_ports(method, outputs)
             session = BoundSession(program, method, runnable, inputs, results, {}, self._options)
             self._inferences[key] = session, tuple(port.name for port in inputs)
+            if program.manifest.max_memory is not None and program.manifest.methods[method].trains:
+                self._passing = key
         return self._inferences[key]
+
+    def _release_passing(self) -> None:
+        self._inferences = {key: x for key, x in self._inferences.items() if key != self._passing}
+        self._passing = None
+        trim_heap()
 
     def _needed_ports(self, method: str, outputs: tuple[str, ...]) -> list[Port]:
         needed = self._needs(method, outputs)

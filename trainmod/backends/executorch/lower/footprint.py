@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from trainmod.backends.executorch.format import ours
-from trainmod.backends.executorch.lower import memory
+from trainmod.backends.executorch.lower import EXTERNAL_ABOVE, memory
 from trainmod.backends.executorch.lower.emit import choose_calls, delegate_identity
 from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.backends.executorch.lower.xnnpack import Node
-from trainmod.io.blob import SMALL
+from trainmod.io.blob import MAP_ABOVE, QUANTISED_BULK, SMALL
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
-from trainmod.ir.value import Value
+from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.checked import graph_pass
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and starting its threads. A build that needs torch takes that too.
 _RUNTIME = 16_000_000
+# A file that is no larger is read, not mapped.
+_UNMAPPED_FILE = MAP_ABOVE // QUANTISED_BULK
 _METHOD = 500_000
 _INSTRUCTION = 600
 _DELEGATE = 20_000
@@ -53,11 +55,14 @@ def _unpacked(graph: Graph) -> Graph:
 
 
 def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
-    constants = sum(array.nbytes for array in constants_of(jobs))
-    # The file's first values of the state, and a copy that outlasts the loading of a method.
+    # The state is copied aside while a method is loaded, which resets it.
     state = {x["name"]: job.largest.nbytes(x) for job in jobs for x in job.graph if _is_state(x)}
-    # Without a budget, XNNPACK's packed copies are not counted with each job.
-    return _RUNTIME + 2 * sum(state.values()) + constants * (1 if has_budget else 3)
+    # Without a budget, XNNPACK packs each matrix for a product and for its gradient.
+    packed = 0 if has_budget else 2 * sum(x.nbytes for x in constants_of(jobs) if x.dtype == FLOAT)
+    stored = sum(array.nbytes for array in constants_of(jobs)) + sum(state.values())
+    # A .ptd is read, and then merged with its program.
+    read = 2 * stored if stored > EXTERNAL_ABOVE else _UNMAPPED_FILE
+    return _RUNTIME + sum(state.values()) + packed + read
 
 
 def _is_state(value: Value) -> bool:

@@ -32,9 +32,10 @@ def lower(program: Program) -> OnnxProgram:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         own = described.parameters + described.buffers
-        training, evaluation = (
-            lower_graph(name, method, graph, own, program.state, names, in_order=in_order)
-            for graph in (method.training, method.evaluation)
+        training = lower_graph(
+            name, method, method.training, own, program.state, names, in_order=in_order
         )
+        # `export_inference` hands this one to sessions that keep no order.
+        evaluation = lower_graph(name, method, method.evaluation, own, program.state, names)
         methods[name] = OnnxMethod(training, evaluation)
     return OnnxProgram(program.manifest, methods, program.state, names.constants)

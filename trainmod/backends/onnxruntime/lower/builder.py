@@ -15,6 +15,7 @@ from trainmod.ir import dims
 from trainmod.ir.value import INT
 
 _ARITHMETIC = {"+": "Add", "*": "Mul", "%": "Mod", "max": "Max", "min": "Min"}
+_DEFAULTS = (("transA", 0), ("transB", 0))
 
 
 class Names:
@@ -57,6 +58,8 @@ class Builder:
 
     def nodes_of(self, op: str, inputs: Iterable[str], count: int, **attributes: Any) -> list[str]:
         outputs = [self.names.fresh() for _ in range(count)]
+        # An attribute costs a session a fifth of what a node does.
+        attributes = {key: x for key, x in attributes.items() if (key, x) not in _DEFAULTS}
         self.nodes.append(
             onnx.helper.make_node(op, list(inputs), outputs, outputs[0], **attributes)
         )

@@ -14,20 +14,26 @@ from trainmod.ir.primitive import INT, TensorType
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and protobuf, and starting its threads.
-_RUNTIME = 15_000_000
+_RUNTIME = 18_000_000
 # With the first region of its arena, which it never gives back.
 _SESSION = 1_500_000
-# A node in a session, and in the loaded file that sessions are cut from.
-_NODE_IN_SESSION = 3600
-_NODE_IN_FILE = 500
-_INPUT_IN_SESSION = 2500
+# In a session.
+_NODE = 2200
+_TENSOR = 1200
+_ATTRIBUTE = 600
+# The operators whose attributes the runtime fills in with their defaults.
+_ATTRIBUTES = {"Gemm": 4, "MatMulBnb4": 6, "Reshape": 1, "Cast": 2}
+_IN_OWN_FORMAT = 0.8
+# In the module that sessions are opened from.
+_NODE_IN_FILE = 100
+_CONSTANT = 1000
 # Of two equal gaps the arena takes the lower, and where its regions lie is up to the system.
 _ARENA_MARGIN = 1.05
 _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
 
 
 def memory_model() -> MemoryModel:
-    return MemoryModel(value_bytes=6000, shared=_shared, usage=_usage)
+    return MemoryModel(value_bytes=5000, shared=_shared, usage=_usage, unloads=True)
 
 
 def standalone_model() -> MemoryModel:
@@ -45,11 +51,17 @@ def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
 
 def _usage(job: Job) -> Usage:
     lowered = lower_with_sizes(job)
-    in_file = len(lowered.types) * _NODE_IN_FILE
+    in_file = len(lowered.nodes) * _NODE_IN_FILE + len(lowered.names.constants) * _CONSTANT
     nodes, _ = fold_views(lowered.nodes, lowered.names.constants, lowered.results)
     lowered = lowered._replace(nodes=nodes)
-    loaded = _session_bytes(job, lowered) + in_file
-    return Usage(loaded, _running_bytes(job, lowered, is_client=False) + job.returned_bytes)
+    session = _session_bytes(lowered)
+    arena = _running_bytes(job, lowered, is_client=False) + job.returned_bytes
+    # A session is opened while no other runs, from the parsed graphs and a copy of its own.
+    running = max(arena, session)
+    if job.is_occasional:
+        return Usage(in_file, session + running)
+    kept = int(session * _IN_OWN_FORMAT) if job.trains else job.copies * session
+    return Usage(in_file + kept, running)
 
 
 def _client_usage(job: Job) -> Usage:
@@ -58,14 +70,16 @@ def _client_usage(job: Job) -> Usage:
     pins = order.pins(lowered.nodes, lowered.names)
     types = lowered.types | {node.output[0]: TensorType((), INT) for node in pins}
     lowered = lowered._replace(nodes=order.default_order(lowered.nodes + pins), types=types)
-    arenas = job.copies * _running_bytes(job, lowered, is_client=True)
-    return Usage(_session_bytes(job, lowered) + arenas, job.returned_bytes)
+    each = _session_bytes(lowered) + _running_bytes(job, lowered, is_client=True)
+    return Usage(job.copies * each, job.returned_bytes)
 
 
-def _session_bytes(job: Job, lowered: Lowered) -> int:
-    made = {name for node in lowered.nodes for name in node.output}
-    given = {name for node in lowered.nodes for name in node.input} - made
-    return job.copies * (_SESSION + len(made) * _NODE_IN_SESSION + len(given) * _INPUT_IN_SESSION)
+def _session_bytes(lowered: Lowered) -> int:
+    nodes = lowered.nodes
+    made = {name for node in nodes for name in node.output}
+    given = {name for node in nodes for name in node.input} - made
+    attributes = sum(max(len(x.attribute), _ATTRIBUTES.get(x.op_type, 0)) for x in nodes)
+    return _SESSION + len(nodes) * _NODE + attributes * _ATTRIBUTE + len(made | given) * _TENSOR
 
 
 def _running_bytes(job: Job, lowered: Lowered, *, is_client: bool) -> int:
@@ -75,7 +89,8 @@ def _running_bytes(job: Job, lowered: Lowered, *, is_client: bool) -> int:
     batch may fit the arena's regions worse than those of the largest.
     """
     peak = 0
-    for is_inferred in (True, False) if job.bounds else (True,):
+    has_unknown_shapes = job.bounds or any(node.op_type == "Size" for node in lowered.nodes)
+    for is_inferred in (True, False) if has_unknown_shapes else (True,):
         run = allocations(lowered, in_place=is_inferred, reuse=is_inferred and is_client)
         for scale in _SMALLER_BATCHES if job.bounds else (1,):
             arena = Arena()

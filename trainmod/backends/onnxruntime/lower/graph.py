@@ -16,6 +16,7 @@ from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
+from trainmod.ir.plain import PlainModel
 from trainmod.ir.program import JointMethod
 from trainmod.ir.value import Value
 from trainmod.passes.sink_reshapes import sink_reshapes
@@ -23,7 +24,7 @@ from trainmod.passes.sink_reshapes import sink_reshapes
 
 def lower_graph(
     title: str,
-    method: JointMethod,
+    method: JointMethod | PlainModel,
     graph: Graph,
     own_state: Sequence[str],
     state: Mapping[str, Array],

@@ -60,7 +60,7 @@ class _SizingBuilder(Builder):
 def lower_with_sizes(job: Job) -> Lowered:
     """Lower `job`. ONNX infers the types of what a primitive makes on the way to its result."""
     b = _SizingBuilder(job)
-    graph = prepared(job.graph, in_order=True)
+    graph = prepared(job.graph, in_order=job.trains)
     names = lower_values(b, graph)
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
