@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from trainmod.arrays import Array
+from trainmod.backends.onnxruntime.format.proto import ModelProto
 from trainmod.io.blob import Blob
 from trainmod.module.manifest import Manifest, Port
 
@@ -46,12 +47,17 @@ class OnnxProgram:
 class Runnable:
     """One computation within `model`, which reads state and constants by their names."""
 
-    model: onnx.ModelProto
+    # The model, or its bytes.
+    source: ModelProto | bytes
     # Each table maps a public name to the tensor that carries it.
     inputs: dict[str, str]
     outputs: dict[str, str]
     gradients: dict[str, str] = field(default_factory=dict)
     updates: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def model(self) -> ModelProto:
+        return ModelProto.FromString(self.source) if isinstance(self.source, bytes) else self.source
 
 
 @dataclass(frozen=True)
@@ -68,3 +74,11 @@ class LoadedProgram:
     # Only for what other tools wrote, whose declared output shapes may be wrong.
     foreign: bool = False
     eval_inputs: dict[str, tuple[Port, ...]] = field(default_factory=dict)
+
+    def pack_models(self) -> None:
+        """Hold each model as its bytes, which take an eighth of the memory, until it is needed."""
+        tables = (self.training, self.evaluation)
+        models = {id(x.source): x.model for table in tables for x in table.values()}
+        packed = {key: model.SerializeToString() for key, model in models.items()}
+        for table in tables:
+            table.update({n: replace(x, source=packed[id(x.source)]) for n, x in table.items()})
