@@ -9,22 +9,9 @@ from pathlib import Path
 from trainmod.backends.options import Source
 from trainmod.backends.table import BACKENDS, Backend
 from trainmod.errors import ArtifactError
-from trainmod.io import standalone_folder
+from trainmod.io import kinds, standalone_folder
 
-_HEAD_SIZE = 32
 _LOADABLE = "Pass a training .pte, an .onnx from trainmod.export, or a training artifacts folder."
-
-# (offset, bytes there, what such a file is)
-_WRONG_KINDS = (
-    (4, b"ODTC", "only the checkpoint of ONNX Runtime training artifacts"),
-    (4, b"FT01", "a .ptd, which holds only weights and goes in data= beside its .pte"),
-    (4, b"ORTM", "an inference-only model in ONNX Runtime's .ort format"),
-    (4, b"TFL3", "a TensorFlow Lite model"),
-    (8, b'{"', "a safetensors file, which load_checkpoint loads into a module"),
-    (0, b"PK\x03\x04", "a zip archive, such as torch.save writes"),
-    (0, b"GGUF", "a GGUF model"),
-    (0, b"version https://git-lfs", "a Git LFS pointer, whose file `git lfs pull` fetches"),
-)
 
 
 def detect(source: Source) -> Backend:
@@ -32,7 +19,7 @@ def detect(source: Source) -> Backend:
     if isinstance(source, bytes):
         if source.endswith(standalone_folder.ENDING):
             raise _standalone("the given data is one model of")
-        return _by_head(source[:_HEAD_SIZE], "the given data")
+        return _by_head(source[: kinds.HEAD_SIZE], "the given data")
     if isinstance(source, Path):
         return _by_path(source)
     return next(
@@ -49,7 +36,7 @@ def _by_path(path: Path) -> Backend:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise ArtifactError(f"{path} is not an ordinary file. {_LOADABLE}")
         with open(path, "rb") as file:
-            head = file.read(_HEAD_SIZE)
+            head = file.read(kinds.HEAD_SIZE)
             file.seek(max(file.seek(0, os.SEEK_END) - len(standalone_folder.ENDING), 0))
             ending = file.read()
     except OSError as error:
@@ -76,9 +63,8 @@ def _by_head(head: bytes, name: str) -> Backend:
     if not head:
         raise ArtifactError(f"{name} is empty. Copy it again, or export the model again.")
     # These come first, since some of them may start with the one byte that marks an ONNX model.
-    for offset, magic, kind in _WRONG_KINDS:
-        if head.startswith(magic, offset):
-            raise ArtifactError(f"{name} is not a trainable artifact: it is {kind}. {_LOADABLE}")
+    if (kind := kinds.kind_of(head)) is not None:
+        raise ArtifactError(f"{name} is not a trainable artifact: it is {kind}. {_LOADABLE}")
     for backend in BACKENDS:
         if backend.magic and re.match(backend.magic, head):
             return backend
@@ -89,6 +75,7 @@ def _by_head(head: bytes, name: str) -> Backend:
 
 
 def _by_folder(folder: Path) -> Backend:
+    kinds.refuse_unusable_artifacts(folder)
     for backend in BACKENDS:
         if any(os.path.lexists(folder / name) for name in backend.folder_files):
             return backend
