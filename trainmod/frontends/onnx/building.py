@@ -58,7 +58,7 @@ def build(given: Path | bytes | OrtArtifacts, outputs: Sequence[str] | None) -> 
         trained = checkpoint.trained.keys() & read
         weights = (weights & saved.keys()) | trained
     inputs = _inputs(model, graph, uses)
-    module = OnnxModule(Plan(graph=graph, inputs=inputs, known={}, paths={}, float_samples={}))
+    module = OnnxModule(Plan(graph=graph, inputs=inputs, known={}, paths={}, floats={}))
     _store(module, constants, uses, weights, initializers)
     for name in weights - trained:
         module.get_parameter(module.plan.paths[name]).requires_grad_(False)
@@ -149,13 +149,11 @@ def _store(
             continue
         plan.paths[name] = paths.claim(names.suggest(name, uses, constants))
         if is_weight:
-            plan.float_samples.setdefault(tensor.dtype, plan.paths[name])
+            # Small updates would be lost in half precision.
+            plan.floats[tensor.dtype] = torch.promote_types(tensor.dtype, torch.float32)
         _register(module, plan.paths[name], tensor, is_weight=is_weight)
-    # Small updates would be lost in half precision.
-    halves = [dtype for dtype in plan.float_samples if dtype.itemsize == 2]
     for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.dtype in halves:
-            tensor.data = tensor.data.to(torch.float32)
+        tensor.data = tensor.data.to(plan.floats.get(tensor.dtype, tensor.dtype))
 
 
 def _register(module: nn.Module, path: str, tensor: Tensor, *, is_weight: bool) -> None:

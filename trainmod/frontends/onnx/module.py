@@ -44,13 +44,17 @@ class OnnxModule(nn.Module):
     @_NamedInputs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         plan = self.plan
-        samples = plan.float_samples.items()
-        floats = {dtype: operator.attrgetter(path)(self).dtype for dtype, path in samples}
+        floats = self._floats()
         given = _bind(plan.inputs, args, kwargs)
         inputs = [_checked(port, given.get(port.name), floats) for port in plan.inputs]
         scope = Scope(self._stored, plan.paths, self.training, floats)
         outputs = as_tensor(scope.run(plan.graph, inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _floats(self) -> dict[torch.dtype, torch.dtype]:
+        """The type that stands for each of the file's float types, which `double()` changes."""
+        present = {x.dtype for x in self.parameters() if x.is_floating_point()}
+        return dict.fromkeys(self.plan.floats, *present) if len(present) == 1 else self.plan.floats
 
     def _stored(self, name: str) -> Any:
         """Found anew at each call, so that a layer may be replaced or parametrized."""

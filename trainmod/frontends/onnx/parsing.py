@@ -63,6 +63,7 @@ class Parser:
         return Graph([given[name] for name in call.input], nodes, list(filter(None, outputs)))
 
     def _define(self, name: str, scope: _Scope, keeps_names: bool = False) -> str:
+        _check_text(name)
         if name in scope.names.maps[0]:
             raise MalformedError(f"it defines the tensor {name!r} twice")
         if name:
@@ -86,6 +87,8 @@ class Parser:
     def _nodes(self, protos: Sequence[NodeProto], scope: _Scope, keeps_names: bool) -> list[Node]:
         nodes = []
         for proto in _in_order(protos):
+            _check_text(proto.name, proto.op_type, proto.domain, *(x.name for x in proto.attribute))
+            _check_text(*proto.output)
             if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
                 nodes += self._inlined(function, proto, scope, keeps_names)
                 continue
@@ -154,6 +157,12 @@ class Parser:
                 outputs = [self._define(actual, outer, keeps_names)]
                 nodes.append(Node("Identity", label, result, outputs, {}, opsets.get("", 1)))
         return nodes
+
+
+def _check_text(*names: object) -> None:
+    """Protobuf hands back a name that is not UTF-8 as bytes."""
+    if bytes in map(type, names):
+        raise MalformedError("a name in it is not text")
 
 
 def _opsets(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:

@@ -29,5 +29,5 @@ class Plan:
     known: dict[str, Known]
     # A name in the graph -> the path of its parameter, buffer or layer.
     paths: dict[str, str]
-    # A float type of the file -> the path of a weight of it, whose present type stands for it.
-    float_samples: dict[torch.dtype, str]
+    # The type of some of the file's weights -> the type that they were given.
+    floats: dict[torch.dtype, torch.dtype]

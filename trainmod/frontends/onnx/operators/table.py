@@ -46,7 +46,7 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
 def prepare(node: Node) -> None:
     """Refuse a node that cannot be run, and drop from it what running does not need."""
     operator, schema = lookup(node.op), schema_of(node.op, node.opset)
-    if schema is not None:
+    if schema is not None and not schema.domain:
         _check_against(schema, node)
     if operator is None:
         is_function = schema and (schema.has_function or schema.has_context_dependent_function)
@@ -77,8 +77,6 @@ def _check_against(schema: OpSchema, node: Node) -> None:
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in node.attributes:
             raise MalformedError(f"{node} lacks the attribute {name!r}")
-    if schema.domain:
-        return
     oldest = schema_of(node.op, OLDEST_OPSET)
     is_too_old = oldest is not None and schema.since_version < oldest.since_version
     is_too_new = schema.since_version > NEWEST_OPSET and node.op in OPERATORS
