@@ -78,7 +78,9 @@ class OwnModule(TrainingModule):
             needed = self._needs(method, outputs)
             listed = set(map(schema.name_of, schema.tensors(alone.plans[0])))
             weights = [fqn for fqn in self._arrays if fqn in listed]
-            self._cut[method, outputs] = Plan(program, "forward", needed, len(outputs), {}), weights
+            trims = self._manifest.methods[method].trims_outputs
+            plan = Plan(program, "forward", needed, len(outputs), {}, trims=trims)
+            self._cut[method, outputs] = plan, weights
         return self._cut[method, outputs]
 
     @functools.cached_property
@@ -115,7 +117,7 @@ def _load_step(
 ) -> Plan:
     """Load a method's training step, and add its weights and buffers to `state`."""
     inputs = [port.name for port in method.inputs]
-    step = Plan(program, name, inputs, len(method.outputs), keep=state)
+    step = Plan(program, name, inputs, len(method.outputs), keep=state, trims=method.trims_outputs)
     step.load()
     if step.output_count() != JointTables.of(method).length:
         raise ArtifactError(
@@ -134,11 +136,10 @@ def _inference_plans(
     """The file's plans for `evaluate` and `predict`, by method and the outputs that they give."""
     inputs = [port.name for port in method.inputs]
     evaluated = tuple(port.name for port in method.eval_outputs)
-    plans = {(name, evaluated): Plan(program, ours.eval_name(name), inputs, len(evaluated), state)}
+    plan = functools.partial(Plan, program, keep=state, trims=method.trims_outputs)
+    plans = {(name, evaluated): plan(ours.eval_name(name), inputs, len(evaluated))}
     predicted = method.inference_outputs
     if predicted and predicted != evaluated:
         needed = method.inputs_for(predicted)
-        plans[name, predicted] = Plan(
-            program, ours.predict_name(name), needed, len(predicted), state
-        )
+        plans[name, predicted] = plan(ours.predict_name(name), needed, len(predicted))
     return plans

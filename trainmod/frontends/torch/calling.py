@@ -68,6 +68,10 @@ class Call:
         self.input_caches = [leaf.name for leaf in given if caches.is_cache(leaf.value)]
         found = [part for leaf in given for part in _input_tensors(leaf, given)]
         self.examples = {name: torch.as_tensor(x).detach().cpu() for name, x, _ in found}
+        # The inputs that require a gradient, and whether each is a leaf of autograd's graph.
+        self.differentiable = {
+            name: x.is_leaf for name, x, _ in found if isinstance(x, Tensor) and x.requires_grad
+        }
         self.dynamic_shapes = {name: spec for name, _, spec in found}
         if len(self.examples) != len(found):
             raise ExportError(

@@ -99,6 +99,7 @@ class TorchFrontEnd:
                     approximate=self._quantiser.rounds_activations,
                     trains=method.call.trains,
                     fqns=method.call.fqns,
+                    reads_values=method.call.findings.ways.reads_values,
                 )
                 for name, method in self._methods.items()
             }

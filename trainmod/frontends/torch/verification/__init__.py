@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch.verification.batches import Batch, batches
+from trainmod.frontends.torch.verification.batches import Batch, batches, other_values
 from trainmod.frontends.torch.verification.sequences import Case, Sequences
 from trainmod.frontends.torch.verification.subject import Subject
 from trainmod.frontends.torch.verification.tolerance import Miss
@@ -30,6 +30,7 @@ def verify(module: TrainingModule, manifest: Manifest, subjects: Mapping[str, Su
     with np.errstate(all="ignore"):
         for name, subject in subjects.items():
             example, *others = batches(subject.examples(), manifest.methods[name])
+            others += other_values(example) if subject.reads_values else []
             sequences = Sequences(module, manifest, name, subject, example)
             if failure := _first_failure(sequences, example, others, subject.trains):
                 raise ExportError(_message(name, module.backend, example, *failure))
@@ -92,6 +93,11 @@ def _message(method: str, backend: str, example: Batch, batch: Batch, misses: li
             f"{start}, so nothing was written: {found}. Look for code that does something else "
             "when it is traced or called again, such as state that is not a buffer or a random "
             "number that is not torch's; or report it as a bug."
+        )
+    if batch.sizes == example.sizes:
+        return (
+            f"{start} when its masks and integer inputs have other values, so nothing was written: "
+            f"{found}. Look for a choice between equal entries, as by topk; or report it as a bug."
         )
     changed = {name: size for name, size in batch.sizes.items() if size != example.sizes[name]}
     sizes = " and ".join(f"{name!r} is {size}" for name, size in changed.items())

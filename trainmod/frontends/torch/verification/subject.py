@@ -42,6 +42,8 @@ class Subject:
     stored: Mapping[str, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
     # Whether the artifact rounds activations too, so that only directions can be compared.
     approximate: bool = False
+    # Whether sizes or branches depend on the values in a batch.
+    reads_values: bool = False
 
     def examples(self) -> list[Tensor]:
         """The example's tensors, in the order of the artifact's inputs."""
@@ -53,7 +55,7 @@ class Subject:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call the model, and return its tensors: the loss first and the captured ones last."""
         given = iter(inputs)
-        arguments = _mapped(lambda _: next(given), self.example_inputs, not self.trains)
+        arguments = _mapped(lambda x: _marked(next(given), x), self.example_inputs, not self.trains)
         captured: dict[str, Tensor] = {}
         with contextlib.ExitStack() as hooks:
             for name in self.capture:
@@ -71,6 +73,13 @@ class Subject:
         if fields and "loss" in fields and all(isinstance(name, str) for name in fields):
             result = [fields.pop("loss"), *fields.values()]
         return [*self._leaves(result), *(captured[name] for name in dict.fromkeys(self.capture))]
+
+
+def _marked(x: Tensor, example: Any) -> Tensor:
+    """`x`, requiring a gradient if `example` does."""
+    if not (isinstance(example, Tensor) and example.requires_grad):
+        return x
+    return x.requires_grad_() if example.is_leaf else x.requires_grad_().clone()
 
 
 def _fields(x: Any) -> dict[Any, Any] | None:
