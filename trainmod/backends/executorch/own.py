@@ -14,6 +14,7 @@ from trainmod.backends.executorch.format import container, ours, schema
 from trainmod.backends.executorch.plan import Plan
 from trainmod.backends.executorch.runtime import LoadedPte, Pool
 from trainmod.errors import ArtifactError
+from trainmod.io.blob import Blob
 from trainmod.module.manifest import Manifest, MethodManifest
 from trainmod.module.method import TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
@@ -25,7 +26,12 @@ _REMEMBERED_PROGRAMS = 4
 
 class OwnModule(TrainingModule):
     def __init__(
-        self, data: bytes, name: str, manifest: Manifest, threads: int | None, seed: int | None
+        self,
+        data: bytes | Blob,
+        name: str,
+        manifest: Manifest,
+        threads: int | None,
+        seed: int | None,
     ) -> None:
         Pool.claim(self, threads)
         self._program = program = LoadedPte(data, name)
@@ -47,6 +53,7 @@ class OwnModule(TrainingModule):
         super().__init__(manifest, trained, buffers, seed=seed)
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
+        self._program.check_unchanged()
         results = self._steps[method].run(inputs, method)
         if method in self._never_stepped:
             positions = JointTables.of(self._manifest.methods[method]).positions().gradients
@@ -58,6 +65,7 @@ class OwnModule(TrainingModule):
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
     ) -> Sequence[Array]:
+        self._program.check_unchanged()
         for (owner, names), plan in reversed(self._inference.items()):
             if owner == method and set(outputs) <= set(names) and set(plan.inputs) <= set(inputs):
                 results = plan.run([inputs[name] for name in plan.inputs], method)
@@ -74,7 +82,7 @@ class OwnModule(TrainingModule):
             if len(self._cut) >= _REMEMBERED_PROGRAMS:
                 del self._cut[next(iter(self._cut))]
             alone = ours.stand_alone(*self._pruned(method, outputs), state=None)
-            program = LoadedPte(container.as_bytes(alone), self._program.name)
+            program = self._program.part(alone)
             needed = self._needs(method, outputs)
             listed = set(map(schema.name_of, schema.tensors(alone.plans[0])))
             weights = [fqn for fqn in self._arrays if fqn in listed]
@@ -84,8 +92,13 @@ class OwnModule(TrainingModule):
         return self._cut[method, outputs]
 
     @functools.cached_property
-    def _contents(self) -> container.Pte:
+    def _parsed(self) -> container.Pte:
         return container.read(self._program.data, self._program.name)
+
+    @property
+    def _contents(self) -> container.Pte:
+        self._program.check_unchanged()
+        return self._parsed
 
     def _pruned(self, method: str, outputs: tuple[str, ...]) -> tuple[container.Pte, Any]:
         described = self._manifest.methods[method]
@@ -108,7 +121,7 @@ class OwnModule(TrainingModule):
     def _release(self) -> None:
         self._steps, self._inference, self._cut = {}, {}, {}
         del self._program
-        self.__dict__.pop("_contents", None)
+        self.__dict__.pop("_parsed", None)
         Pool.release(self)
 
 

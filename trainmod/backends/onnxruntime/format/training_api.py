@@ -15,7 +15,7 @@ from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import OnnxProgram, Runnable
 from trainmod.backends.onnxruntime.format.proto import GraphProto, ModelProto, NodeProto
 from trainmod.backends.onnxruntime.format.single_file import tables_disagree
-from trainmod.io.blob import MAP_ABOVE, SMALL
+from trainmod.io.blob import MAP_ABOVE, QUANTISED, SMALL
 from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
 
@@ -27,7 +27,6 @@ RESET = "lazy_reset_grad"
 # What the graph proper reads a buffer as, and what it writes the buffer's new value to.
 _OLD, _NEW = "trainmod/old/", "trainmod/new/"
 _TRUE = "trainmod/true"
-_QUANTISED = ("int8", "uint8", "float16")
 
 
 def trained_names(manifest: Manifest) -> list[str]:
@@ -48,7 +47,7 @@ def checkpointed(constants: Mapping[str, Array]) -> dict[str, Array]:
     there to be small.
     """
     others = [array for array in constants.values() if array.dtype != np.float32]
-    quantised = sum(array.nbytes for array in others if array.dtype.name in _QUANTISED)
+    quantised = sum(array.nbytes for array in others if array.dtype.name in QUANTISED)
     only_float32 = quantised <= SMALL and sum(array.nbytes for array in others) <= MAP_ABOVE
     return {
         name: array
