@@ -139,5 +139,5 @@ def _not_trainable(blob: Blob, *, part_of_folder: bool) -> ArtifactError:
         )
     return ArtifactError(
         f"{blob.name} is an inference-only ONNX model, or a truncated one: it has no training "
-        "graph. Make a trainable one from the PyTorch model with trainmod.export."
+        "graph. Read it with trainmod.from_onnx, add a loss, and write that with trainmod.export."
     )
