@@ -58,7 +58,7 @@ def leaves_torch(x):
         (loops, "a loop over a selection"),
         (branches, "data-dependent control flow"),
         (conditional, "data-dependent control flow"),
-        (leaves_torch, "data-dependent control flow"),
+        (leaves_torch, "NumPy, SciPy or another library"),
     ],
 )
 def test_an_error_names_the_cause_the_submodule_and_the_line(function, words, tmp_path):

@@ -36,7 +36,10 @@ class Axes:
         if not (counts := sorted(counts_in(size), key=str)):
             return size
         if (high := range_of(size, self._ranges).high) is None:
-            raise UnboundedError(min(counts, key=lambda x: self._ranges[x].high is not None))
+            for count in counts:
+                if self._ranges[count].high is None:
+                    raise UnboundedError(count)
+            raise NotImplementedError(f"no greatest value is known of the size {size}")
         return dims.larger(high, 1)
 
     def shape(self, true: Shape) -> Shape:

@@ -36,7 +36,9 @@ def explored(
     ways.is_settled = False
     outcome = explorer.ways_from({}, depth=0)
     if isinstance(outcome, _Raised):
-        raise outcome.error
+        raise (*explorer.mistakes, outcome.error)[0]
+    if not (evaluate or outcome.has_gradient) and explorer.mistakes:
+        raise explorer.mistakes[0]
     ways.working[evaluate], ways.answers[evaluate] = explorer.working, explorer.working[0]
     ways.is_settled = True
     return with_checks(outcome, evaluate=evaluate)
@@ -53,6 +55,8 @@ class _Explorer:
         self._trace_once, self._ways, self._evaluate = trace_once, ways, evaluate
         self._joiner = joining.Joiner(leaves)
         self.working: list[Answers] = []
+        # The errors that the model did not raise itself.
+        self.mistakes: list[ExportError] = []
 
     def ways_from(self, answers: Answers, depth: int) -> Trace | _Raised:
         """All the ways that start with `answers`, as one."""
@@ -62,8 +66,8 @@ class _Explorer:
             if decision.is_optional and (works or decision.key[0] != taken[-1].key[0]):
                 continue
             is_open = works and decision.refusal is not None
-            if is_open and depth >= _DEEPEST:
-                raise ExportError(decision.refusal)
+            if is_open and decision.refusal and depth >= _DEEPEST:
+                raise decision.refusal()
             if not works:
                 self._ways.habits[decision.key[0]] = not decision.answer
             flipped = {x.key: x.answer for x in taken[:i]} | {decision.key: not decision.answer}
@@ -82,6 +86,8 @@ class _Explorer:
                     branch = ways.taken[len(answers) - 1].location
                     error.args = (f"{error} This is on one way of the branch {branch}.",)
                 raise
+            if not raising.is_deliberate(error):
+                self.mistakes.append(error)
             return _Raised(error, reason), ways.taken
         self.working.append({x.key: x.answer for x in ways.taken})
         if len(self.working) > _MOST_WAYS:
@@ -106,6 +112,4 @@ class _Explorer:
                     for x in trace.conditions
                 ]
                 return dataclasses.replace(trace, conditions=conditions)
-        # An error that the model did not raise itself is more likely the one to mend.
-        assert isinstance(taken, _Raised)
-        return other if raising.is_deliberate(taken.error) else taken
+        return taken

@@ -29,7 +29,7 @@ class Joiner:
             for x in (first, second)
         )
         if first.results != second.results and decision.refusal is not None:
-            raise ExportError(decision.refusal)
+            raise decision.refusal()
         if [name for name, _ in first.outputs] != [name for name, _ in second.outputs]:
             raise _mismatch(decision, "other outputs")
         at = [x.key for x in first.conditions].index(decision.key)

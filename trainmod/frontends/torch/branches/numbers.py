@@ -1,4 +1,4 @@
-"""What `.item()`, `int` and `float` give for a value that changes from batch to batch."""
+"""What `.item()`, `int`, `float` and `range` give for a value that changes from batch to batch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import SymFloat, SymInt, Tensor
 
-from trainmod.frontends.torch import process
+from trainmod.frontends.torch import compat, process
 from trainmod.frontends.torch.branches import messages
 from trainmod.frontends.torch.branches.ways import Ways
 from trainmod.frontends.torch.compat import FakeTensor
@@ -79,28 +79,45 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _follow(f"__{_name}__", getattr(operator, _name), is_comparison=True)
 
 
+class Indices:
+    """Stands for a `range` whose end depends on values. As an index it is an `arange`."""
+
+    def __init__(self, *ends: Any) -> None:
+        self.ends = ends
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(*self.ends))
+
+
+def _range(*ends: Any) -> Any:
+    ends = tuple(x.item() if type(x) is FakeTensor else x for x in ends)
+    has_count = any(isinstance(x, SymInt) and compat.hint(x) is None for x in ends)
+    return Indices(*ends) if has_count else range(*ends)
+
+
 def _int(x: Any) -> Any:
     if isinstance(x, Number | FakeTensor):
         return _tensor(x).long().item()
-    return torch.sym_int(x) if isinstance(x, SymInt | SymFloat) else int(x)
+    return torch.sym_int(x)
 
 
 def _float(x: Any) -> Any:
     if isinstance(x, Number | FakeTensor):
         return _tensor(x).float().item()
-    return torch.sym_float(x) if isinstance(x, SymInt | SymFloat) else float(x)
+    return torch.sym_float(x)
 
 
 def _tensor(x: Number | Tensor) -> Tensor:
     return x.tensor if isinstance(x, Number) else x
 
 
-def _like(builtin: type, convert: Callable[[Any], Any]) -> type:
-    """A class to put in the place of `int` or `float`, which must return their own type."""
+def _like(builtin: type, convert: Callable[..., Any]) -> type:
+    """A class to put in the place of a built-in one, which can only return its own type."""
 
     class Like(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return convert(*args) if len(args) == 1 and not kwargs else builtin(*args, **kwargs)
+            is_traced = any(isinstance(x, Number | FakeTensor | SymInt | SymFloat) for x in args)
+            return convert(*args) if is_traced else builtin(*args, **kwargs)
 
         def __instancecheck__(cls, x: Any) -> bool:
             return isinstance(x, builtin)
@@ -114,10 +131,10 @@ def _like(builtin: type, convert: Callable[[Any], Any]) -> type:
         def __hash__(cls) -> int:
             return hash(builtin)
 
-    return Like(builtin.__name__, (builtin,), {"dtype": np.dtype(builtin)})
+    return Like(builtin.__name__, (), {"dtype": np.dtype(builtin)})
 
 
-_CASTS = {"int": _like(int, _int), "float": _like(float, _float)}
+CASTS = {"int": _like(int, _int), "float": _like(float, _float), "range": _like(range, _range)}
 
 
 @contextlib.contextmanager
@@ -125,7 +142,7 @@ def kept_as_tensors(methods: Sequence[Ways]) -> Iterator[None]:
     """Keep the functions that would make a plain number of a value from doing so."""
     with contextlib.ExitStack() as stack:
         for (_, name), namespace in (cast for ways in methods for cast in ways.casts.items()):
-            if namespace.setdefault(name, _CASTS[name]) is _CASTS[name]:
+            if namespace.setdefault(name, CASTS[name]) is CASTS[name]:
                 stack.callback(namespace.pop, name, None)
         for name in ("isnan", "isinf", "isfinite") if methods else ():
             test = _test(getattr(math, name), getattr(torch, name))

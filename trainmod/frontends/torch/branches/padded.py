@@ -9,6 +9,7 @@ from trainmod.frontends.torch.branches import messages
 from trainmod.frontends.torch.branches.reader import Fact, Reader
 from trainmod.frontends.torch.tracing.trace import Condition, Trace
 from trainmod.ir.counts import Count, Range, Ranges
+from trainmod.ir.dims import Dim
 from trainmod.ir.padding import Padder, UnboundedError
 from trainmod.ir.value import Value
 
@@ -55,7 +56,7 @@ def _padded(trace: Trace, reader: Reader) -> Trace:
     return dataclasses.replace(trace, conditions=conditions, draws=draws)
 
 
-def _high(count: Count, known: Ranges, final: Ranges) -> object:
+def _high(count: Count, known: Ranges, final: Ranges) -> Dim | None:
     high = known[count].high if count in known else None
     return final[count].high if high is None else high
 
@@ -64,13 +65,14 @@ def _limit(count: Count, reader: Reader) -> str:
     """Give `count` its usual room, and return a warning that says so."""
     reading = reader.readings[count]
     remedy = "torch._check(n <= LARGEST), where n is that size"
-    if reading.usual is None or reader.ranges[count].high is not None:
+    if reading.usual is not None:
+        reason = f"its result has over {reading.usual} entries. Export again with {remedy}"
+        reader.assume(count <= reading.usual, messages.of_check(reading.location, reason))
+    if reading.usual is None or reader.ranges[count].high is None:
         raise ExportError(
             f"the code {reading.location} gives a data-dependent size that has no greatest value, "
             f"so no memory can be set aside for it. Add {remedy}, or clamp the tensor."
         )
-    reason = f"its result has over {reading.usual} entries. Export again with {remedy}"
-    reader.assume(count <= reading.usual, messages.of_check(reading.location, reason))
     return (
         f"nothing bounds the size of the result {reading.location}, so it gets room for "
         f"{reading.usual} entries, and a batch that needs more fails. To choose, add {remedy}."

@@ -6,6 +6,7 @@ trace then holds only where that answer does.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.branches import messages
 from trainmod.frontends.torch.branches.guards import is_of_counts
+from trainmod.frontends.torch.branches.numbers import CASTS
 from trainmod.frontends.torch.branches.ways import Answers, Decision, Key, Site, Ways
 from trainmod.frontends.torch.sizes.questions import Asker
 from trainmod.frontends.torch.sizes.symbols import Symbols
@@ -74,11 +76,12 @@ class Reader:
         self._answers: Answers = ways.answers.get(evaluate, {})
         self.facts: list[Fact] = []
         self._interner = Interner()
-        self._sizes: dict[Any, torch.SymInt] = {}
+        self._sizes: dict[Value, int | torch.SymInt] = {}
         self._known: dict[Any, bool] = {}
+        self._taken_to_differ: set[Any] = set()
         self._visits: Counter[Site] = Counter()
 
-    def size(self, value: Value, usual: dims.Dim | None = None) -> torch.SymInt:
+    def size(self, value: Value, usual: dims.Dim | None = None) -> int | torch.SymInt:
         """The number in `value`. Two that are computed alike are the same symbol."""
         self._keep_sizes()
         value = ops.cast(ops.reshape(value, ()), INT)
@@ -87,19 +90,21 @@ class Reader:
             within = counts.range_of_value(value, self.ranges)
             if usual is not None and within.low is None:
                 within = Range(0, within.high)
-            count, size = self._symbols.new_count(signed=not counts.is_nonnegative(within.low))
+            count, size = self._symbols.new_count(within)
             self.readings[count] = Reading(value, self._location(), within.low, usual)
             self.ranges = {**self.ranges, count: within}
             self._sizes[identity] = size
-        return self._sizes[identity]
+        size = self._sizes[identity]
+        low, high = counts.range_of(self._symbols.expression(size), self.ranges)
+        return low if isinstance(low, int) and low == high else size
 
     def truth(self, value: Value) -> bool:
         """Which way a branch on `value` goes in this trace."""
         value = ops.cast(ops.reshape(value, ()), BOOL)
         identity = self._identity(value)
         if identity not in self._known:
-            refusal = None if is_of_counts(value) else messages.of_branch(value, self._location())
-            decision = self._decide(refusal)
+            refusal = functools.partial(messages.of_branch, value, self._location())
+            decision = self._decide(None if is_of_counts(value) else refusal)
             holds = value if decision.answer else ~value
             self.facts.append(Fact(holds, self.ranges, None, decision.key))
             self._known[identity] = decision.answer
@@ -128,10 +133,10 @@ class Reader:
         return site
 
     def try_with_casts(self) -> None:
-        """If the model's code may be calling `int` or `float`, trace again with our own."""
+        """If the model may be calling `int`, `float` or `range`, trace again with our own."""
         frames = (f for f, _ in frames_from(sys._getframe()) if is_users(f.f_code.co_filename))
         frame, learnt = next(frames), self._ways.learnt
-        for name in {"int", "float"}.intersection(frame.f_code.co_names) - frame.f_globals.keys():
+        for name in (CASTS.keys() & frame.f_code.co_names) - frame.f_globals.keys():
             if not self._ways.is_settled:
                 self._ways.reads_values = True
                 self._ways.casts[id(frame.f_globals), name] = frame.f_globals
@@ -152,10 +157,12 @@ class Reader:
             return _at_examples(fact) if known is None or _is_equality(fact) else known
         if default is not None:
             return default if known is None or known != _at_examples(fact) else known
+        # A derivative's sizes fit where the forward pass's did, or PyTorch has a case for nothing.
+        if asker is Asker.CHECK and compat.running_node_number() is not None:
+            return True
         if asker is Asker.TORCH or (asker is Asker.CHECK and self._is_in_decomposition()):
             # Padding makes the general path right for 0 and 1 too.
-            above_one = {count: Range(2, None) for count in counts.counts_in(fact)}
-            general = counts.decide(fact, above_one) if _are_sizes(fact) else None
+            general = _above_one(fact)
             if general is not None and (general or asker is Asker.TORCH):
                 return general
         if known is not None:
@@ -164,18 +171,34 @@ class Reader:
             reason = messages.of_size_check(sys._getframe(), fact)
             self._hold(question, messages.of_check(self._location(), reason))
             return True
-        return self._branch(question, is_optional=_is_equality(fact) and asker is Asker.TORCH)
+        if asker is Asker.TORCH and _is_equality(fact):
+            return self._are_equal(sympy.Eq(*question.args)) == isinstance(fact, sympy.Eq)
+        return self._branch(question)
 
-    def _branch(self, question: Any, is_optional: bool = False) -> bool:
+    def _are_equal(self, question: Any) -> bool:
+        """No, unless torch has been seen to fail without it. That promises nothing of a batch."""
+        if question in self._taken_to_differ:
+            return False
+        decision = self._decide(None, is_optional=True)
+        if decision.answer:
+            self._hold(question, None, decision.key)
+        else:
+            self._taken_to_differ.add(question)
+        return decision.answer
+
+    def _branch(self, question: Any) -> bool:
         fact = self._ours(question)
         is_guard = all(is_of_counts(self.readings[x].source) for x in counts.counts_in(fact))
-        refusal = None if is_guard else str(messages.data_dependent(self._location()))
-        decision = self._decide(refusal, _at_examples(fact), is_optional)
+        refusal = functools.partial(messages.data_dependent, self._location())
+        decision = self._decide(None if is_guard else refusal, _at_examples(fact))
         self._hold(question if decision.answer else sympy.Not(question), None, decision.key)
         return decision.answer
 
     def _decide(
-        self, refusal: str | None, likely: bool = False, is_optional: bool = False
+        self,
+        refusal: Callable[[], Exception] | None,
+        likely: bool = False,
+        is_optional: bool = False,
     ) -> Decision:
         site, ways = self.note_read(), self._ways
         if len(ways.taken) >= _MOST_BRANCHES:
@@ -206,7 +229,9 @@ class Reader:
         return int(high)
 
     def _knows(self, fact: Any) -> bool | None:
-        return self._known[fact] if fact in self._known else counts.decide(fact, self.ranges)
+        if fact in self._known:
+            return self._known[fact]
+        return _decided(fact, tuple((x, self.ranges[x]) for x in counts.counts_in(fact)))
 
     def _ours(self, question: Any) -> Any:
         fact = self._symbols.translated(question)
@@ -238,14 +263,23 @@ class Reader:
             raise TraceAgain("a size depends on values")
 
 
+@functools.lru_cache(maxsize=4096)
 def _at_examples(fact: Any) -> bool:
     """The answer where counts are large, and differ."""
     return bool(fact.xreplace({x: sympy.Integer(x.example) for x in fact.free_symbols}))
+
+
+@functools.lru_cache(maxsize=4096)
+def _decided(fact: Any, ranges: tuple[tuple[Count, Range], ...]) -> bool | None:
+    return counts.decide(fact, dict(ranges))
 
 
 def _is_equality(fact: Any) -> bool:
     return isinstance(fact, sympy.Eq | sympy.Ne)
 
 
-def _are_sizes(fact: Any) -> bool:
-    return all(count.is_nonnegative for count in counts.counts_in(fact))
+@functools.lru_cache(maxsize=4096)
+def _above_one(fact: Any) -> bool | None:
+    """The answer, if it is the same wherever the counts are sizes of 2 or more."""
+    ranges = dict.fromkeys(counts.counts_in(fact), Range(2, None))
+    return counts.decide(fact, ranges) if all(x.is_nonnegative for x in ranges) else None

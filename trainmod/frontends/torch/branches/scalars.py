@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from trainmod.frontends.torch import compat
 from trainmod.frontends.torch.branches import numbers
 from trainmod.frontends.torch.compat import FakeTensor
+from trainmod.frontends.torch.operators.composites import packed
 from trainmod.frontends.torch.tracing.location import frames_from, is_users
 from trainmod.frontends.torch.tracing.tracer import Tracer
 
@@ -22,6 +25,10 @@ def read(tracer: Tracer, func: Callable[..., Any], args: Sequence[Any], kwargs: 
     """The result of such a call, or NotImplemented for any other."""
     # By name, as a rehearsal puts wrappers in the methods' places.
     name = getattr(func, "__name__", "")
+    if name in ("tensor", "as_tensor") and args and _has_counts(args[0]):
+        return _stacked(args[0], kwargs.get("dtype")).requires_grad_(
+            kwargs.get("requires_grad", False)
+        )
     if not args or type(args[0]) is not FakeTensor:
         return NotImplemented
     x = args[0]
@@ -36,9 +43,24 @@ def read(tracer: Tracer, func: Callable[..., Any], args: Sequence[Any], kwargs: 
         if any(any(map(_is_size, _ends(p))) if type(p) is slice else _is_size(p) for p in parts):
             sized = [slice(*map(_size, _ends(p))) if type(p) is slice else _size(p) for p in parts]
             return func(x, tuple(sized), *args[2:])
+    elif name == "_pad_packed_sequence":  # whose length is an int in its schema
+        return packed.pad(*args, **kwargs)
     elif name in _TAKE_SIZES and any(map(_is_size, (*args[1:], *kwargs.values()))):
         return func(x, *map(_size, args[1:]), **{key: _size(n) for key, n in kwargs.items()})
     return NotImplemented
+
+
+def _has_counts(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_has_counts, data))
+    return isinstance(data, torch.SymInt) and compat.hint(data) is None
+
+
+def _stacked(data: Any, dtype: torch.dtype | None) -> Tensor:
+    """`torch.tensor` of numbers that were read from tensors, as by `lengths.tolist()`."""
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(x, dtype) for x in data])
+    return torch.full((), data, dtype=dtype)
 
 
 def _ends(part: slice) -> tuple[Any, ...]:

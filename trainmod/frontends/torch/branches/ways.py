@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Self
@@ -24,7 +24,7 @@ class Decision:
     answer: bool
     location: Location
     # Why the model is refused if both ways work and differ. None for a test of a count.
-    refusal: str | None
+    refusal: Callable[[], Exception] | None
     # Whether torch asked if two sizes are equal. It may be after a shortcut, or may need them so.
     is_optional: bool = False
 
@@ -33,7 +33,7 @@ class Decision:
 class Ways:
     # Whether the code makes Python numbers of values, so that `len` and its like must keep them.
     reads_values: bool = False
-    # The globals in which `int` or `float` is given such a number, by their id and that name.
+    # The globals in which `int` or its like is given such a number, by their id and that name.
     casts: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
     # Where values are read. Once the ways are settled, a read at any other site is refused.
     sites: set[Site] = field(default_factory=set)

@@ -34,14 +34,6 @@ Form = Callable[[], Any] | None
 Selection = Callable[..., Form]
 
 
-def _masked_select(_: Values, __: OpOverload, x: Tensor, mask: Tensor, **out: Any) -> Form:
-    def form() -> Tensor:
-        flat, chosen = (t.flatten() for t in torch.broadcast_tensors(x, mask))
-        return flat[chosen]
-
-    return None if out else form
-
-
 def _index(_: Values, op: OpOverload, x: Tensor, indices: Any, *rest: Any, **out: Any) -> Form:
     if out or not any(map(_is_mask, indices)):
         return None
@@ -160,7 +152,6 @@ def _by_values(form: Callable[..., Any]) -> Selection:
 
 
 SELECTIONS: dict[str, Selection] = {
-    "aten::masked_select": _masked_select,
     "aten::index": _index,
     "aten::index_put": _index_put,
     "aten::_index_put_impl": _index_put,

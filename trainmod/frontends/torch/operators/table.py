@@ -66,6 +66,7 @@ def _are_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 _QUERIES = {
     "prim::device",
     "prim::layout",
+    "aten::_has_same_storage_numel",
     "aten::dim",
     "aten::is_contiguous",
     "aten::is_non_overlapping_and_dense",
@@ -84,6 +85,8 @@ _ASSERTIONS: dict[str, Callable[..., Any]] = {
     "aten::sym_constrain_range": _is_in_range,
     "aten::sym_constrain_range_for_size": _is_in_range,
 }
+# Forward-mode derivatives start from zeros that have no memory, on which fake kernels fail.
+_COMPOSITES = {"aten::_efficientzerotensor": torch.zeros}
 # Each gives the scalar tensor that the operator reads.
 _READERS: dict[str, Callable[..., Any]] = {
     "aten::_local_scalar_dense": lambda x: x,
@@ -125,6 +128,8 @@ def _in_tracer(op: OpOverload) -> Handling:
     if torch.Tag.inplace_view in op.tags:
         plain = schemas.plain_form(op)
         return {Way.VIEW_CHANGE: plain if plain is not None and plain.is_view else None}
+    if name in _COMPOSITES:
+        return {Way.COMPOSITE: _COMPOSITES[name]}
     if op in DRAWS:
         return {Way.DRAW: DRAWS[op]}
     ways: Handling = {Way.SELECTION: SELECTIONS[name]} if name in SELECTIONS else {}

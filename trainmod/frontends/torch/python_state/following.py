@@ -22,6 +22,7 @@ from trainmod.frontends.torch.python_state.experiment import UNKNOWN, Site, Use
 from trainmod.frontends.torch.python_state.logging_only import only_logs
 from trainmod.frontends.torch.python_state.observer import CLOCK, RANDOM, is_models
 from trainmod.frontends.torch.python_state.rehearsal import Knowledge, Rehearsal
+from trainmod.frontends.torch.remedies import known_remedy_in
 from trainmod.frontends.torch.tracing.trace import TraceAgain
 from trainmod.ir.graph import walk
 from trainmod.ir.value import Value
@@ -195,8 +196,10 @@ def _refusal(
     named = list(dict.fromkeys(suspects))[:_MOST_NAMED]
     state = [x for x in named if not x.startswith((RANDOM, CLOCK))]
     causes = [x for x in named if x not in state]
-    remedies = []
-    if causes:
+    places = [*causes, str(use.location)] if use else causes
+    known = next(filter(None, map(known_remedy_in, places)), None)
+    remedies = [known] if known else []
+    if causes and not known:
         remedies.append("Draw random numbers with torch, or pass the value as an input.")
     if state:
         causes.append(f"{' or '.join(state)}, which changes between calls but is not a buffer")

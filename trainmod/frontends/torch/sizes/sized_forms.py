@@ -128,9 +128,30 @@ def _tensor_split(input: Tensor, sections: Any = None, dim: int = 0, **others: A
 def _unbind(input: Tensor, dim: int = 0) -> Any:
     """Of a selection, whose every length is then traced."""
     size = input.shape[dim]
-    if isinstance(size, int) or compat.hint(size) is not None:
+    if not _is_count(size):
         return NotImplemented
     return tuple(input.select(dim, i) for i in range(size))
+
+
+def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+    if r != 2 or not _is_count(input.shape[0]):
+        return NotImplemented
+    place = torch.arange(input.shape[0])
+    is_pair = place[:, None] <= place if with_replacement else place[:, None] < place
+    return input[is_pair.nonzero()]
+
+
+def _isin(elements: Any, test_elements: Any, *, invert: bool = False, **_: Any) -> Any:
+    """Torch's form looks at the first of `test_elements`, and a selection may have none."""
+    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
+        return NotImplemented
+    if not _is_count(test_elements.numel()):
+        return NotImplemented
+    return (elements[..., None] == test_elements.flatten()).any(-1) != invert
+
+
+def _is_count(size: Any) -> bool:
+    return isinstance(size, SymInt) and compat.hint(size) is None
 
 
 def _selected(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
@@ -169,6 +190,8 @@ FORMS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.unbind, Tensor.unbind), _unbind),
+    torch.combinations: _combinations,
+    torch.isin: _isin,
     torch.linspace: _linspace,
     torch.logspace: _logspace,
     torch.hann_window: _cosine_window(0.5, -0.5),

@@ -48,6 +48,7 @@ class Symbols:
         self._sizes: dict[str, Any] = {}
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
         self._counts: dict[sympy.Symbol, Count] = {}
+        self._translations: dict[Any, Any] = {}
         self._may_be_fixed: set[str] = set()
         self._may_be_empty: Callable[[str], bool] | None = None
 
@@ -128,10 +129,15 @@ class Symbols:
         self._ours[symbol] = dims.symbol(name, hint, may_be_zero=least == 0)
         return size
 
-    def new_count(self, *, signed: bool) -> tuple[Count, torch.SymInt]:
+    def new_count(self, within: counts.Range) -> tuple[Count, torch.SymInt]:
         """A size that depends on values, as we and as torch have it."""
+        signed = not counts.is_nonnegative(within.low)
         size = self.environment.new_count(signed=signed)
         theirs, example = compat.formula(size), _LARGE_COUNT + 2 * len(self._counts)
+        if not signed and within.high is not None:
+            # For what is unrolled to its greatest length.
+            greatest = dims.upper_bound(within.high, self.declared)
+            self.environment.constrain_symbol_range(theirs, 0, max(greatest or _UNBOUNDED, 2))
         self._counts[theirs] = counts.count(str(theirs), example, signed=signed)
         return self._counts[theirs], size
 
@@ -147,7 +153,9 @@ class Symbols:
 
     def translated(self, formula: Any) -> Any:
         """A formula in torch's symbols, in ours."""
-        return from_torch(formula).xreplace(self._ours | self._counts)
+        if formula not in self._translations:
+            self._translations[formula] = from_torch(formula).xreplace(self._ours | self._counts)
+        return self._translations[formula]
 
     @contextlib.contextmanager
     def keeping_len_dynamic(self, has_counts: bool) -> Iterator[None]:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from trainmod.errors import ExportError
 from trainmod.frontends.torch import compat, process
 from trainmod.frontends.torch.branches import messages, scalars
-from trainmod.frontends.torch.branches.numbers import Number
+from trainmod.frontends.torch.branches.numbers import Indices, Number
 from trainmod.frontends.torch.compat import FakeTensor
 from trainmod.frontends.torch.snapshot import untraced
 from trainmod.frontends.torch.tracing.location import Location, is_users
@@ -86,6 +86,8 @@ class Interception(TorchFunctionMode):
             return self._stand_ins.of(x)
         if type(x) is Number:
             return x.tensor
+        if type(x) is Indices:
+            return torch.arange(*x.ends)
         if type(x) is dict:
             return {key: self._substituted(item) for key, item in x.items()}
         if type(x) is slice:
@@ -115,7 +117,7 @@ class Interception(TorchFunctionMode):
         if isinstance(x, FakeTensor):
             x = tracer.contents(x)
             if x is None or args[0].is_complex():
-                raise messages.data_dependent(tracer.location())
+                raise messages.leaves_torch(tracer.location())
         with untraced():
             array = func(x, *args[1:], **kwargs).view()
         array.flags.writeable = False

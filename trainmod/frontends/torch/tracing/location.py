@@ -21,6 +21,7 @@ _NOT_THE_USERS = (
     os.path.dirname(os.__file__) + os.sep + "functools",
     "<",
 )
+_NUMERICAL = ("numpy", "scipy")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Location:
             return text
         code = linecache.getline(self.file, self.line).strip()
         return f"{text}, at {self.file}:{self.line}" + (f" (`{code}`)" if code else "")
+
+
+def _is_numerical(file: str) -> bool:
+    """Whether `file` is NumPy's or SciPy's, whose lines say less than the one that calls them."""
+    return any(f"{os.sep}{name}{os.sep}" in file.partition("-packages")[2] for name in _NUMERICAL)
 
 
 def is_users(file: str) -> bool:
@@ -52,7 +58,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) ->
     submodule, file, line = None, None, 0
     for frame, number in frames:
         code = frame.f_code
-        if file is None and is_users(code.co_filename):
+        if file is None and is_users(code.co_filename) and not _is_numerical(code.co_filename):
             file, line = code.co_filename, number
         if submodule is None and compat.is_module_call(frame):
             submodule = names.get(id(frame.f_locals.get("self")))

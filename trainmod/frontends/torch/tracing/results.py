@@ -15,7 +15,14 @@ from trainmod.frontends.torch.tensors import numpy_dtype
 from trainmod.frontends.torch.tracing.aliases import Cell, strided_view
 from trainmod.frontends.torch.tracing.bindings import Bindings
 from trainmod.ir import primitives as prims
-from trainmod.ir.value import FLOAT, Value
+from trainmod.ir.value import FLOAT, INT, Value
+
+# No runtime has these, which torch's own forms pick for indices. They are held as int64.
+_UNSIGNED = (torch.uint16, torch.uint32)
+
+
+def _wrapped(value: Value, dtype: torch.dtype) -> Value:
+    return value & torch.iinfo(dtype).max if dtype in _UNSIGNED else value
 
 
 class ResultBinder:
@@ -46,7 +53,7 @@ class ResultBinder:
         for i in reversed(range(len(tensors))):
             if (result := expected[i]) is None:
                 continue
-            value = result.conform(values[i], op)
+            value = _wrapped(result.conform(values[i], op), tensors[i].dtype)
             if op.is_view and op is not torch.ops.aten.lift_fresh.default:
 
                 def view(base: Value, i: int = i) -> Any:
@@ -92,7 +99,8 @@ class ResultBinder:
     def _expected(self, x: Tensor) -> Result:
         if x.is_complex():
             return Result((*self._symbols.shape(x.shape), 2), FLOAT)
-        return Result(self._symbols.shape(x.shape), numpy_dtype(x.dtype))
+        dtype = INT if x.dtype in _UNSIGNED else numpy_dtype(x.dtype)
+        return Result(self._symbols.shape(x.shape), dtype)
 
     def _operand(self, x: Any) -> Any:
         """An argument as a rule takes it: Values for tensors, and Dims for dynamic sizes."""

@@ -135,6 +135,10 @@ class Session:
             shape, dtype = self._symbols.shape(shapes[name]), numpy_dtype(example.dtype)
             values[name] = Value(prims.INPUT, name=name, shape=shape, dtype=dtype)
             self.tracer.bind(inputs[-1], values[name])
+            if name in call.differentiable:
+                inputs[-1].requires_grad_()
+                if not call.differentiable[name]:
+                    inputs[-1] = inputs[-1].clone()
         return inputs, values
 
     @contextlib.contextmanager
@@ -234,7 +238,9 @@ def _tracing(symbols: Symbols, names: Mapping[int, str], has_counts: bool) -> It
 
 
 def _explained(error: Exception, location: Location) -> ExportError:
-    is_branch = any(x in str(error) for x in (".numpy()", "Operator cond", "Operator while"))
+    if ".numpy()" in str(error):
+        return messages.leaves_torch(location)
+    is_branch = any(x in str(error) for x in ("Operator cond", "Operator while"))
     if is_branch or isinstance(error, compat.DATA_DEPENDENT_ERRORS):
         return messages.data_dependent(location)
     if str(error).startswith("Cannot swap"):

@@ -138,6 +138,13 @@ class Tracer(TorchDispatchMode):
 
     def _change_view(self, op: OpOverload, plain: Function | None, args: Args, kwargs: Any) -> Any:
         """`t_`, `unsqueeze_` and their like make a tensor a view of what it was."""
+        if op is torch.ops.aten.resize_.default:
+            if list(args[0].shape) == list(args[1]):
+                return args[0]
+            raise ExportError(
+                f"the code {self.location()} resizes a tensor, which replaces a tensor's storage. "
+                "If it does so only at first, as an observer does, run the model once before."
+            )
         if plain is None:
             raise ExportError(self._refusal(op, "it replaces a tensor's storage"))
         with self:

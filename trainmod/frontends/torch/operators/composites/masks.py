@@ -1,4 +1,4 @@
-"""`x[mask] = values`, whose gradient PyTorch would select by the mask, with no fixed shape."""
+"""Reading and writing by a mask. A write needs no selection, nor does its gradient."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 
 from trainmod.frontends.torch import compat
+
+
+def select(x: Tensor, mask: Tensor) -> Tensor:
+    """`masked_select`, whose own gradient takes no dynamic size."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
 
 
 def put(

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import constraints
 
 from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.operators.composites import packed
 from trainmod.frontends.torch.process import replaced_here
 
 
@@ -68,12 +69,16 @@ def patched() -> Iterator[None]:
     """Put the replacements in place, for this thread."""
     batch_norm = functools.partial(_batch_norm, compat.BATCH_NORM_FORWARD.get())
     is_causal = functools.partial(_is_causal, compat.DETECT_CAUSAL_MASK.get())
+    hidden_size = functools.partial(packed.expected_size, nn.RNNBase.get_expected_hidden_size)
+    cell_size = functools.partial(packed.expected_size, nn.LSTM.get_expected_cell_size)
     with (
         replaced_here(*compat.BATCH_NORM_FORWARD, batch_norm),
         replaced_here(*compat.DETECT_CAUSAL_MASK, is_causal),
         replaced_here(*compat.CHUNKED_LOSS, _linear_loss),
         replaced_here(*compat.CHUNKED_LOSS_UNREDUCED, _unreduced_linear_loss),
         replaced_here(type(constraints.simplex), "check", _is_on_simplex),
+        replaced_here(nn.RNNBase, "get_expected_hidden_size", hidden_size),
+        replaced_here(nn.LSTM, "get_expected_cell_size", cell_size),
         replaced_here(*compat.ATTENTION_FAST_PATH, False),
     ):
         yield

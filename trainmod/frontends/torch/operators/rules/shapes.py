@@ -19,7 +19,7 @@ def _register_fill(fill: int, *names: str) -> None:
     rule(*names)(lambda out, *_: ops.full(out.shape, fill, out.dtype))
 
 
-_register_fill(0, "zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
+_register_fill(0, "zeros", "zeros_like", "new_zeros", "zero")
 _register_fill(0, "empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 _register_fill(0, "empty_permuted")
 _register_fill(1, "ones", "ones_like", "new_ones")
