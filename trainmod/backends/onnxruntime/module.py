@@ -25,6 +25,8 @@ class OrtModule(TrainingModule):
 
     def __init__(self, program: LoadedProgram, options: LoadOptions) -> None:
         check_providers(options.providers)
+        if program.manifest.max_memory is not None:
+            program.pack_models()
         self._program = program
         self._options = options
         self._steps: dict[str, tuple[BoundSession, list[tuple[Array, Array]]]] = {}

@@ -18,7 +18,7 @@ from trainmod.passes.checked import graph_pass
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and starting its threads. A build that needs torch takes that too.
-_RUNTIME = 16_000_000
+_RUNTIME = 4_000_000
 # A file that is no larger is read, not mapped.
 _UNMAPPED_FILE = MAP_ABOVE // QUANTISED_BULK
 _METHOD = 500_000
