@@ -66,6 +66,7 @@ def uses_of(case, w):
 
 
 @pytest.mark.thorough
+@pytest.mark.once_a_lowering
 def test_each_use_of_each_format(backend, tmp_path):
     case, results = Case(backend, {"n": 3}), {}
     for name, (encode, uses, shape) in FORMATS.items():
