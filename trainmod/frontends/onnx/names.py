@@ -48,7 +48,8 @@ def suggest(name: str, uses: Uses, constants: Collection[str]) -> str:
         return f"{_layer(product, uses, constants)}.bias"
     for use in reversed(uses.of[name]):
         if use.node.op in _AFFINE and (use.node.scope or use.node.name.count("/") > 1):
-            return f"{_scope(use.node)}.{_AFFINE[use.node.op]}"
+            role = "weight_scale" if name in uses.fixed else _AFFINE[use.node.op]
+            return f"{_scope(use.node)}.{role}"
     return name.replace("/", ".")
 
 

@@ -9,6 +9,7 @@ from trainmod.frontends.onnx.graph import Graph, Node
 from trainmod.frontends.onnx.operators import table
 from trainmod.frontends.onnx.operators.registry import Roles
 
+_OF_INTEGER_PRODUCTS = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 
 
@@ -44,6 +45,15 @@ class Uses:
         is_passed_on = use.parameter in roles.moves or node.op == "Cast"
         if use.parameter in roles.fixed or (is_passed_on and self.fixed & set(node.outputs)):
             self.fixed.add(name)
+        if node.op == "Mul" and any(map(self._is_of_integer_product, node.inputs)):
+            self.fixed.add(name)  # a quantised weight's scale
+
+    def _is_of_integer_product(self, name: str) -> bool:
+        """Whether it is the sums of an integer product, or the scale of that product's input."""
+        maker = self.maker.get(name)
+        if maker and maker.op == "Cast":
+            maker = self.maker.get(maker.inputs[0])
+        return maker is not None and maker.op in _OF_INTEGER_PRODUCTS
 
     def is_layer_weight(self, name: str) -> bool:
         return any(use.parameter in use.roles.weights for use in self.of[name])
