@@ -22,6 +22,8 @@ from trainmod.frontends.torch.operators.composites import (
     masks,
     matrices,
     modules,
+    observers,
+    packed,
     pooling,
     recurrent,
     resampling,
@@ -39,12 +41,13 @@ _SUBSTITUTES = compat.by_overload(
         "grid_sampler_3d.default": grid_sample.grid_sample,
         "embedding_bag.default": bags.embedding_bag,
         "embedding_bag.padding_idx": bags.embedding_bag,
+        "masked_select.default": masks.select,
         "ctc_loss.IntList": ctc.ctc_loss,
         "ctc_loss.Tensor": ctc.ctc_loss,
     }
 )
 _SUBSTITUTES |= formulas.SUBSTITUTES | matrices.SUBSTITUTES
-_SUBSTITUTES |= pooling.SUBSTITUTES | resampling.SUBSTITUTES
+_SUBSTITUTES |= pooling.SUBSTITUTES | resampling.SUBSTITUTES | packed.SUBSTITUTES
 # These return NotImplemented for the calls that PyTorch's own kernel should get.
 SPECIAL_CASES = compat.by_overload({"index_put": masks.put, "index_put_": masks.put_in_place})
 
@@ -67,6 +70,7 @@ def substituted() -> Iterator[None]:
             stack.enter_context(compat.kernel_replaced(op, kernel, below_autograd=False))
         stack.enter_context(modules.patched())
         stack.enter_context(keras_layers.patched())
+        stack.enter_context(observers.patched())
         yield
 
 
