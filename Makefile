@@ -18,7 +18,7 @@ TORCHES ?= 2.14.1 2.15.0 2.16.0
 install = $(@D)/bin/python -m pip install --quiet
 create = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 
-.PHONY: test example bench lint test-thorough test-examples test-clients test-arm test-slow test-stock test-torches
+.PHONY: test example browser bench lint test-thorough test-examples test-clients test-arm test-slow test-stock test-torches
 .SECONDARY:
 
 test: .venv/.dev
@@ -27,7 +27,11 @@ test: .venv/.dev
 example: .venv/.runtimes
 	$(BIN)/python examples/digits.py $(ARGS)
 
-bench: .venv/.dev .venv-stock/.ready .venv-executorch/.ready
+browser: .venv/.runtimes examples/browser/node_modules
+	$(BIN)/python examples/browser.py build/browser $(ARGS)
+
+bench: .venv/.dev .venv-stock/.ready .venv-executorch/.ready .venv-chromium/chromium \
+  benchmarks/web/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
@@ -42,7 +46,8 @@ test-thorough: .venv/.dev
 test-examples: .venv/.dev .venv-stock/.ready
 	$(BIN)/python -m pytest -m "examples and not slow" $(ARGS)
 
-test-clients: .venv/.dev .venv-executorch/.ready examples/node/node_modules $(ONNXRUNTIME)/include
+test-clients: .venv/.dev .venv-executorch/.ready examples/node/node_modules $(ONNXRUNTIME)/include \
+  .venv-chromium/chromium examples/browser/node_modules
 	ONNXRUNTIME=$(abspath $(ONNXRUNTIME)) $(BIN)/python -m pytest -m "clients and not arm" $(ARGS)
 
 # The same tests run here first, to record the artifacts and PyTorch's answers.
@@ -97,11 +102,14 @@ test-torch-%: .venv-torch-%/.ready
 	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(@D)) \
 	  "onnxruntime-cpp=1.24.2=*cpu"
 
+.venv-chromium/chromium:
+	bash .ci/chromium $(@D)
+
 .venv-arm/.ready: .ci/arm $(SOURCES) examples/native/train.c | .venv/.dev $(ONNXRUNTIME)/include
 	bash .ci/arm $(@D) $(ONNXRUNTIME)
 	touch $@
 
-examples/%/node_modules: examples/%/package.json
+%/node_modules: %/package.json
 	cd $(@D) && npm install --silent
 	touch $@
 

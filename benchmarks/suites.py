@@ -9,7 +9,7 @@ from benchmarks import report
 from benchmarks.lab import Lab
 
 # Each is a module of this package with a function `run(lab)`.
-SUITES = ("memory", "quantisation", "generation", "standalone")
+SUITES = ("memory", "quantisation", "generation", "standalone", "browser")
 
 
 def run(name: str, lab: Lab, folder: Path) -> str:
