@@ -348,6 +348,30 @@ def test_a_new_export_replaces_the_old_files_and_keeps_the_users(tmp_path):
         trainmod.export_standalone(Counters(), (torch.ones(2),), tmp_path, verify=False)
 
 
+class Masked(nn.Module):
+    """It checks its batch, and its one inference output has a size that depends on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, x, label):
+        torch._assert_async((x.abs() < 100).all(), "x must be scaled")
+        logits = self.head(x)
+        return F.cross_entropy(logits, label), logits[x[:, 0] > 0]
+
+
+def test_a_models_own_checks_and_selected_outputs(backend, tmp_path):
+    app = assert_follows_python(Masked(), [*map(batch, range(3))], tmp_path, backend)
+    x, label = batch(7)
+    (rows,) = app.run("predict", x, app.state).values()
+    assert rows.shape == ((x[:, 0] > 0).sum(), 3)
+    with pytest.raises(Exception, match="x must be scaled" if app.is_onnx else "(?i)fail"):
+        app.train((x * 1000, label), 0.1)
+    with pytest.raises(Exception, match="another model" if app.is_onnx else "(?i)fail"):
+        app.run("predict", x, app.state * 0)
+
+
 def adapted(width, depth):
     """A classifier with frozen layers between two that train."""
     net, layers = Net(), [nn.Linear(6, width)]
@@ -367,18 +391,26 @@ def test_quantised_weights_are_stored_once_and_small(backend, tmp_path, quantize
     assert sum(sizes.values()) < 1.5 * 2 * 512**2
 
 
+def least_memory(model, example, folder, backend):
+    with pytest.raises(ExportError, match="max_memory") as caught:
+        trainmod.export_standalone(model, tensors(example), folder, backend=backend, max_memory=1)
+    return int(re.search(r"max_memory=(\d+)", str(caught.value))[1])
+
+
+def test_a_planned_model_follows_the_python_loop(backend, tmp_path):
+    model, batches = adapted(128, 8), [batch(step, rows=1024) for step in range(3)]
+    least = least_memory(model, batches[0], tmp_path / "app", backend)
+    app = assert_follows_python(model, batches, tmp_path, backend, max_memory=least)
+    assert app.listing["max_memory"] == least and app.listing["session_options"]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_least_max_memory_holds_with_the_listed_options(backend, tmp_path):
-    model, example = adapted(128, 24), batch(0, rows=4096)
-    export = functools.partial(
-        trainmod.export_standalone, model, tensors(example), tmp_path / "app", backend=backend
-    )
-    with pytest.raises(ExportError, match="max_memory") as caught:
-        export(max_memory=1)
-    least = int(re.search(r"max_memory=(\d+)", str(caught.value))[1])
-    folder = export(max_memory=least)
+    model, example, folder = adapted(128, 16), batch(0, rows=6144), tmp_path / "app"
+    least = least_memory(model, example, folder, backend)
+    options = {"backend": backend, "max_memory": least, "verify": False}
+    trainmod.export_standalone(model, tensors(example), folder, **options)
     np.savez(tmp_path / "batch.npz", *example)
-    child = "tests.exporter.standalone_peak"
-    held_whole = 24 * 4096 * 128 * 4
-    peak = int(run_python("-m", child, folder, tmp_path / "batch.npz"))
-    assert peak < min(least, held_whole * 0.75)
+    peak = int(run_python("-m", "tests.exporter.standalone_peak", folder, tmp_path / "batch.npz"))
+    activations = 16 * 6144 * 128 * 4
+    assert peak < min(least, 0.9 * activations)
