@@ -38,7 +38,7 @@ def reason(error: ExportError) -> str | None:
 
 def is_deliberate(error: ExportError) -> bool:
     """Whether a `raise` or an `assert` of the model's own is the cause."""
-    entries = list(_entries(error.__cause__ and error.__cause__.__traceback__))
+    entries = list(_entries(error.__cause__.__traceback__)) if error.__cause__ else []
     if not entries or not is_users(entries[-1].tb_frame.f_code.co_filename):
         return False
     return dis.opname[entries[-1].tb_frame.f_code.co_code[entries[-1].tb_lasti]] == "RAISE_VARARGS"

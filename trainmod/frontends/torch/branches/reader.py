@@ -90,10 +90,9 @@ class Reader:
             within = counts.range_of_value(value, self.ranges)
             if usual is not None and within.low is None:
                 within = Range(0, within.high)
-            count, size = self._symbols.new_count(within)
+            count, self._sizes[identity] = self._symbols.new_count(within)
             self.readings[count] = Reading(value, self._location(), within.low, usual)
             self.ranges = {**self.ranges, count: within}
-            self._sizes[identity] = size
         size = self._sizes[identity]
         low, high = counts.range_of(self._symbols.expression(size), self.ranges)
         return low if isinstance(low, int) and low == high else size
@@ -218,7 +217,7 @@ class Reader:
         """Branch on each value that `size` can have."""
         self.try_with_casts()
         low, high = counts.range_of(self._ours(size), self.ranges)
-        if not dims.is_static(low, high) or high - low >= _MOST_VALUES:
+        if not (isinstance(low, int) and isinstance(high, int) and high - low < _MOST_VALUES):
             raise messages.plain_number(self._location())
         for number in range(low, high):
             is_it = sympy.Eq(size, number)
@@ -226,7 +225,7 @@ class Reader:
             if known or (known is None and self._branch(is_it)):
                 return number
         self._symbols.equate(size, sympy.Integer(high))
-        return int(high)
+        return high
 
     def _knows(self, fact: Any) -> bool | None:
         if fact in self._known:

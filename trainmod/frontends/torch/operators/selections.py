@@ -68,7 +68,8 @@ def _as_positions(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
 
 
 def _nonzero(values: Values, x: Tensor) -> Tensor:
-    place, columns = _true_places(values, x.bool().flatten()), []
+    place = _true_places(values, x.bool().flatten())
+    columns: list[Tensor] = []
     for size in reversed(x.shape[1:]):
         divisor = torch.sym_max(size, 1)
         outer = place.div(divisor, rounding_mode="trunc")

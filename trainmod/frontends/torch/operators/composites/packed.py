@@ -108,6 +108,9 @@ def expected_size(original: Callable[..., Any], layer: Any, x: Tensor, batch_siz
 
 
 SUBSTITUTES = compat.by_overload(
-    {"_pack_padded_sequence": pack, "_pad_packed_sequence": pad}
-    | {f"{name}.data": functools.partial(_layers, scan) for name, scan in recurrent.SCANS.items()}
+    {
+        "_pack_padded_sequence": pack,
+        "_pad_packed_sequence": pad,
+        **{f"{op}.data": functools.partial(_layers, scan) for op, scan in recurrent.SCANS.items()},
+    }
 )
