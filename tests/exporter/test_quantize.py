@@ -149,6 +149,15 @@ def test_only_matrices_are_rounded():
     }
 
 
+def test_the_smallest_layers_get_more_bits():
+    model = nn.Sequential(*map(nn.Linear, (64, 64, 256), (64, 256, 512))).requires_grad_(False)
+    model.append(nn.Linear(512, 1))
+    model.register_forward_hook(lambda _module, _inputs, y: y.sum())
+    traced = TorchFrontEnd(model, example_inputs=(torch.randn(2, 64),), quantize="int4").trace()
+    bits = [8 * n / traced.frozen[name].size for name, n in traced.stored_bytes.items()]
+    assert bits == [8.5, 6, 5]
+
+
 @pytest.mark.thorough
 def test_a_weight_that_another_method_trains_is_not_rounded(tmp_path):
     models = {"adapt": LanguageModel(), "tune": LanguageModel()}
@@ -171,7 +180,7 @@ def test_an_unknown_mode_is_refused(mode, tmp_path):
 
 def test_a_wrong_rounding_is_caught(tmp_path, monkeypatch):
     right = rounding.to_int4
-    monkeypatch.setattr(rounding, "to_int4", lambda matrix: right(matrix[::-1]))
+    monkeypatch.setattr(rounding, "to_int4", lambda matrix, **_: right(matrix[::-1]))
     with pytest.raises(trainmod.ExportError, match="far from its own values"):
         export(LanguageModel(), ids(), tmp_path, quantize="int4")
 

@@ -27,6 +27,10 @@ MODES = ("int8", "int4", "int8-dynamic")
 _FEWEST_ENTRIES, _SHORTEST_SIDE = 4096, 16
 # A layer with more outputs is a head. Its softmax's gradient has too wide a range to round.
 _WIDEST_INTEGER_PRODUCT = 24_000
+# Rounding costs a small layer, such as grouped keys and values, the most for the bytes that it
+# saves. At int4, the smallest layers keep 8 bits, and the next get shorter groups, up to these
+# shares of all layers' entries.
+_SHARE_IN_BYTES, _SHARE_IN_SHORT_GROUPS = 0.08, 0.27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +80,15 @@ def narrow(
     uses = find_uses(whole, varying)
     found = _dequantised(whole, varying, uses)
     named = [x for x in whole if x.op is prims.CONSTANT and x["name"] in weights and _is_large(x)]
+    layer = Uses(multiplied=True, looked_up=False)
+    sizes = [x["array"].size for x in named if _layout_uses(uses.get(x, ())) == layer]
     held, rounded = {}, set()
     for number, x in enumerate(named, 1):
         weight, name = weights[x["name"]], x["name"]
         if mode is not None:
             progress.report(f"rounding matrix {number} of {len(named)}")
-        if (made := _hold_weight(x["array"], weight, uses.get(x, []), mode)) is not None:
+        share = sum(size for size in sizes if size <= x["array"].size) / max(sum(sizes), 1)
+        if (made := _hold_weight(x["array"], weight, uses.get(x, []), mode, share)) is not None:
             found[x] = held[name] = made
             # A 16-bit model rounds the products of its own codes and scales, and this does not.
             is_exact = mode is None if weight.encoding is None else not weight.is_half
@@ -109,7 +116,7 @@ def _layout_uses(uses: Sequence[Use]) -> Uses:
 
 
 def _hold_weight(
-    array: Array, weight: FrozenWeight, uses: Sequence[Use], mode: str | None
+    array: Array, weight: FrozenWeight, uses: Sequence[Use], mode: str | None, share: float
 ) -> Held | None:
     if Use.KERNEL in uses:  # a runtime's convolutions need constant floats
         return None
@@ -125,17 +132,21 @@ def _hold_weight(
     # The forward pass comes first. Each of its outputs gets a row, with scales of its own.
     transposed = array.ndim == 2 and not layout.looked_up and uses[:1] == [Use.DOWN_COLUMNS]
     matrix = array.T if transposed else array.reshape(matrix_shape(array.shape))
-    return Held(lay_out(_encode(matrix, layout, mode), layout), transposed, array.shape)
+    return Held(lay_out(_encode(matrix, layout, mode, share), layout), transposed, array.shape)
 
 
-def _encode(matrix: Array, uses: Uses, mode: str | None) -> Encoding:
+def _encode(matrix: Array, uses: Uses, mode: str | None, share: float) -> Encoding:
+    """`share` is that of all layers' entries which are in layers no larger than `matrix`."""
     if mode is None:
         return rounding.to_float16(matrix)
+    is_layer = uses.multiplied and not uses.looked_up
+    if mode != "int4":
+        rotated = mode == "int8-dynamic" and is_layer and len(matrix) <= _WIDEST_INTEGER_PRODUCT
+        return rounding.to_int8(matrix, rotated=rotated)
     # A table that is also the head loses more at 4 bits than all the other layers together.
-    if mode == "int4" and not (uses.multiplied and uses.looked_up):
-        return rounding.to_int4(matrix)
-    is_layer = uses.multiplied and not uses.looked_up and len(matrix) <= _WIDEST_INTEGER_PRODUCT
-    return rounding.to_int8(matrix, rotated=mode == "int8-dynamic" and is_layer)
+    if (uses.multiplied and uses.looked_up) or (is_layer and share <= _SHARE_IN_BYTES):
+        return rounding.to_int8(matrix)
+    return rounding.to_int4(matrix, short_groups=is_layer and share <= _SHARE_IN_SHORT_GROUPS)
 
 
 def _dequantised(

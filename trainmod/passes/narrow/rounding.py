@@ -14,7 +14,7 @@ from trainmod.passes.narrow.layout import Encoding
 
 # The entries that are rounded at a time, so that the search stays in the cache.
 _CHUNK = 1 << 16
-_GROUP, _SMALLEST_GROUP = 32, 16
+_GROUP, _SHORT_GROUP = 32, 16
 # The scales that are tried, in units of a group's largest magnitude. The levels are not symmetric.
 _TRIALS = (1.0, -1.0, 0.9, -0.9, 1.12, -1.12, 1.3, -1.3)
 # The nearest level is read from a table over [-2, 2], with this many cells to a unit.
@@ -39,9 +39,9 @@ def to_int8(matrix: Array, *, rotated: bool = False) -> Encoding:
     )
 
 
-def to_int4(matrix: Array) -> Encoding:
+def to_int4(matrix: Array, *, short_groups: bool = False) -> Encoding:
     """Normal levels, with the scale of least squared error for each group of columns."""
-    group = _GROUP if matrix.shape[1] > _SMALLEST_GROUP else _SMALLEST_GROUP
+    group = _SHORT_GROUP if short_groups or matrix.shape[1] <= _SHORT_GROUP else _GROUP
 
     def round_rows(rows: Array) -> tuple[Array, Array]:
         # With a group in each column, NumPy's inner loops are long.
