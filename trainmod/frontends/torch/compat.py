@@ -422,7 +422,9 @@ class SymbolTable(symbolic_shapes.ShapeEnv):
                 return sympy.true if answer else sympy.false
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if reads_data(orig_expr):
             return bool(self.answer_on_data(orig_expr, None))
         return super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
