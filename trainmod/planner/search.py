@@ -72,8 +72,9 @@ def _relaxed_at(choice: Choice, position: int, room: int) -> Choice:
     low, high = 0, option.amount
     for _ in range(_RELAXATIONS):
         allowed = room * estimated(last) / modelled(last)
+        # More recomputing takes less memory, so the negated estimates are in rising order.
         amount = bisect.bisect_left(
-            range(high), True, low, key=lambda n, most=allowed: estimated(with_amount(n)) <= most
+            range(high), -allowed, low, key=lambda n: -estimated(with_amount(n))
         )
         if amount == high:
             break

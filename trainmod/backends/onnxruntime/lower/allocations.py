@@ -9,6 +9,7 @@ import onnx
 
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered
+from trainmod.ir.primitive import TensorType
 
 _VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 _IN_PLACE = frozenset({"Relu", "Tanh", "Clip", "Cast", "Softmax", "LogSoftmax", "ScatterElements"})
@@ -47,7 +48,7 @@ def _buffers(lowered: Lowered, *, in_place: bool, reuse: bool) -> dict[str, str]
     reads = Counter(name for node in lowered.nodes for name in node.input)
     buffers: dict[str, str] = {}
     pending: Counter[str] = Counter()
-    spare = defaultdict(list)
+    spare: defaultdict[TensorType, list[str]] = defaultdict(list)
     for node in lowered.nodes:
         source = buffers.get(node.input[0]) if node.input else None
         overwrites = in_place and source and pending[source] == 1 and _may_overwrite(node, lowered)

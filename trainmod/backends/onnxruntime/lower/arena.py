@@ -60,7 +60,7 @@ class Arena:
 
     def replay(self, allocations: Iterable[tuple[str, int | None]], scale: float) -> None:
         """Allocate `scale` times each named size in turn. None frees what has that name."""
-        addresses = {}
+        addresses: dict[str, int] = {}
         for name, size in allocations:
             if size is None:
                 self.free(addresses.pop(name))
