@@ -27,6 +27,7 @@ class OrtModule(TrainingModule):
         check_providers(options.providers)
         if program.manifest.max_memory is not None:
             program.pack_models()
+            trim_heap()
         self._program = program
         self._options = options
         self._steps: dict[str, tuple[BoundSession, list[tuple[Array, Array]]]] = {}

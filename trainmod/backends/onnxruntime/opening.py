@@ -53,7 +53,9 @@ def chosen_devices(options: LoadOptions) -> list[str]:
     return [name for name in names if name != _CPU]
 
 
-def session_options(options: LoadOptions, program: LoadedProgram, method: str) -> Any:
+def session_options(
+    options: LoadOptions, program: LoadedProgram, method: str, is_step: bool
+) -> Any:
     ort, grain = runtime.package(), program.grains.get(method)
     settings = ort.SessionOptions()
     fine_grained = grain is not None and grain < _THREADS_PAY_ABOVE
@@ -64,8 +66,9 @@ def session_options(options: LoadOptions, program: LoadedProgram, method: str) -
     # beside what the first run used, so it suits only small tensors.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     settings.enable_mem_reuse = False
-    settings.enable_mem_pattern = fine_grained and program.manifest.max_memory is None
-    if program.manifest.in_order:
+    has_budget = program.manifest.max_memory is not None
+    settings.enable_mem_pattern = fine_grained and not has_budget
+    if has_budget or (is_step and program.manifest.in_order):
         # The optimisers would merge what is computed twice. A node that they rewrite goes to the
         # end of the order, after all that is ready, so that nothing is freed in time.
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -58,8 +58,9 @@ class BoundSession:
         self._has_budget = program.manifest.max_memory is not None and not on_device
         if self._has_budget:
             trim_heap()
-        settings = functools.partial(opening.session_options, options, program, method)
-        if self._has_budget and runnable.gradients:  # a step's session is the one that stays
+        is_step = bool(runnable.gradients)
+        settings = functools.partial(opening.session_options, options, program, method, is_step)
+        if self._has_budget and is_step:  # a step's session is the one that stays
             data = opening.in_own_format(data, options, settings())
             trim_heap()
         session = opening.open_session(data, options, settings())

@@ -23,7 +23,9 @@ _TENSOR = 1200
 _ATTRIBUTE = 600
 # The operators whose attributes the runtime fills in with their defaults.
 _ATTRIBUTES = {"Gemm": 4, "MatMulBnb4": 6, "Reshape": 1, "Cast": 2}
+# Shares of a session: what it takes from the runtime's own format, and the copies it is made from.
 _IN_OWN_FORMAT = 0.8
+_WHILE_OPENING = 0.6
 # In the module that sessions are opened from.
 _NODE_IN_FILE = 100
 _CONSTANT = 1000
@@ -56,8 +58,8 @@ def _usage(job: Job) -> Usage:
     lowered = lowered._replace(nodes=nodes)
     session = _session_bytes(lowered)
     arena = _running_bytes(job, lowered, is_client=False) + job.returned_bytes
-    # A session is opened while no other runs, from the parsed graphs and a copy of its own.
-    running = max(arena, session)
+    # No graph runs while a session is opened.
+    running = max(arena, int(session * _WHILE_OPENING))
     if job.is_occasional:
         return Usage(in_file, session + running)
     kept = int(session * _IN_OWN_FORMAT) if job.trains else job.copies * session
