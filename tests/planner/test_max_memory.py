@@ -53,7 +53,7 @@ def two_steps(path, batch):
         (noisy_net, ".onnx"),
         pytest.param(noisy_net, ".pte", marks=pytest.mark.thorough),
         pytest.param(noisy_net, "", marks=pytest.mark.thorough),
-        pytest.param(lambda: models.lstm(256, 32), ".pte", marks=pytest.mark.thorough, id="lstm"),
+        pytest.param(lambda: models.lstm(512, 16), ".pte", marks=pytest.mark.thorough, id="lstm"),
     ],
 )
 def test_the_least_budget_gives_the_same_masks_statistics_and_gradients(build, suffix, tmp_path):

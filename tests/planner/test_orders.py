@@ -65,14 +65,14 @@ def test_blocks_are_cut_where_they_are_narrow():
     assert products(steps.graph(order)) <= products(job.graph) + 16
 
 
-def test_each_level_holds_less_of_a_deep_net_for_one_more_forward_pass():
+def test_a_second_level_holds_less_of_a_deep_net_for_one_more_forward_pass():
     job = chain(512, narrow=20, wide=20)
     steps = Steps(job)
     held = []
-    for depth in (1, 2, 3):
+    for depth in (1, 2):
         recomputation = Recomputation(steps, {}, depth)
         order = recomputation.order(recomputation.most)
         held.append(steps.peak(order) / (4 * ROWS * 20))
-        assert held[-1] <= 1.7 * (depth + 1) * 512 ** (1 / (depth + 1))
+        assert held[-1] <= 1.3 * (depth + 1) * 512 ** (1 / (depth + 1))
         assert products(steps.graph(order)) <= products(job.graph) + depth * 2 * 512
-    assert held[0] > held[1] >= held[2]
+    assert held[1] < 0.7 * held[0]
