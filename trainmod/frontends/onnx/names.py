@@ -17,8 +17,9 @@ _GENERATED = re.compile(
     r"|(scalar_tensor|convert_element_type|lifted_tensor|transpose|permute|_to_copy)(_\w+)?"
     r"|\w+_cast(_\d+)?"
 )
-# The last parts of TensorFlow's names, which say how a variable is read and not which it is.
-_READ = re.compile(r"(/(ReadVariableOp|resource|read|Cast)(_\d+)?)*(:\d+)?(__\d+)?$")
+# TensorFlow names a weight for the operation that reads it, as in "dense/BiasAdd/ReadVariableOp:0".
+_READ = re.compile(r"(/(ReadVariableOp|resource|read)(_\d+)?)*(:\d+)?(__\d+)?$")
+_OPERATION = re.compile(r"([A-Z]\w*|convolution|depthwise|mul|add|sub|split)(_\d+)?")
 _AFFINE = {"Mul": "weight", "Add": "bias"}
 _TAKEN = {*dir(nn.Module()), "plan"}
 
@@ -39,7 +40,7 @@ def identifier(name: str, taken: Collection[str]) -> str:
 def suggest(name: str, uses: Uses, constants: Collection[str]) -> str:
     """A dotted name for the constant `name`: its own, or one from the layer that reads it."""
     if not is_generated(name):
-        return _READ.sub("", name).replace("/", ".")
+        return _own_name(name, uses)
     for use in reversed(uses.of[name]):
         if use.parameter in (*use.roles.weights, *use.roles.fixed):
             role = "weight" if use.parameter == "x" else use.parameter
@@ -51,6 +52,15 @@ def suggest(name: str, uses: Uses, constants: Collection[str]) -> str:
             role = "weight_scale" if name in uses.fixed else _AFFINE[use.node.op]
             return f"{_scope(use.node)}.{role}"
     return name.replace("/", ".")
+
+
+def _own_name(name: str, uses: Uses) -> str:
+    *layer, last = _READ.sub("", name).split("/")
+    if layer and ":" in name and _OPERATION.fullmatch(last):
+        for use in uses.of[name]:
+            is_weight = use.parameter in use.roles.weights
+            last = use.parameter if is_weight else _AFFINE.get(use.node.op, last)
+    return ".".join([*layer, last])
 
 
 def _layer(node: Node, uses: Uses, constants: Collection[str]) -> str:
