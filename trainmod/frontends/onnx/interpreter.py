@@ -100,8 +100,8 @@ class Scope:
                 return results
         elif len(moved) == 1 and isinstance(levels := inputs[moved[0]], Levels):
             inputs[moved[0]] = levels.floats
-            results = _apply(operator, call, inputs)
-            return [Levels(x, levels.dtype) if x.is_floating_point() else x for x in results]
+            outputs = _apply(operator, call, inputs)
+            return [Levels(x, levels.dtype) if x.is_floating_point() else x for x in outputs]
         return _apply(operator, call, inputs)
 
 

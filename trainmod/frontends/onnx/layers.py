@@ -40,9 +40,10 @@ def make_linear_layers(module: nn.Module, plan: Plan, uses: Uses, weights: Colle
         if last is None or matrix.ndim != 2 or (is_transposed and not names.is_generated(weight)):
             continue
         rows = matrix.detach().t().contiguous() if is_transposed else matrix.detach()
-        if id(last) not in top_level or (bias and holder.bias.shape != rows.shape[:1]):
+        offsets = None if bias is None else holder.get_parameter("bias")
+        if id(last) not in top_level or (offsets is not None and offsets.shape != rows.shape[:1]):
             continue
-        linear = _linear(nn.Parameter(rows, matrix.requires_grad), bias and holder.bias)
+        linear = _linear(nn.Parameter(rows, matrix.requires_grad), offsets)
         module.set_submodule(layer, linear)
         plan.paths[weight] = layer
         last.op, last.inputs, last.attributes = LAYER, [node.inputs[0], weight], {}

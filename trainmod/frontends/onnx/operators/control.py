@@ -76,8 +76,9 @@ def loop(
 ) -> tuple[Any, ...]:
     most = math.inf if count is None else single(count.tolist())
     stops_early = condition is not None
-    goes_on = condition if stops_early else _scalar(True, torch.bool)
-    carried, rows = list(state), []
+    goes_on: Any = condition if stops_early else _scalar(True, torch.bool)
+    carried = list(state)
+    rows: list[list[Any]] = []
     collected = range(len(body.outputs) - 1 - len(carried))
     can_mask = always(most <= _MOST_MASKED_STEPS) and not collected
     while branch(len(rows) < most):

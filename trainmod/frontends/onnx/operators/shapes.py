@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -102,7 +101,7 @@ def unsqueeze(x: Tensor, axes: Any) -> Tensor:
 
 
 @operator("Transpose", moves=["x"])
-def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return x.permute(list(reversed(range(x.ndim))) if perm is None else perm)
 
 

@@ -7,6 +7,7 @@ other operators, as it does Attention, that definition is run.
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
@@ -49,8 +50,7 @@ def prepare(node: Node) -> None:
     if schema is not None and not schema.domain:
         _check_against(schema, node)
     if operator is None:
-        is_function = schema and (schema.has_function or schema.has_context_dependent_function)
-        if not is_function or not node.proto or (schema and schema.domain):
+        if not (node.proto and _is_standard_function(schema)):
             raise node.unsupported("trainmod does not have this operator")
         return
     node.proto = b""
@@ -69,6 +69,12 @@ def prepare(node: Node) -> None:
         ) from None
     except UnsupportedError as error:
         raise node.unsupported(str(error)) from None
+
+
+def _is_standard_function(schema: Any) -> bool:
+    if schema is None or schema.domain:
+        return False
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _check_against(schema: OpSchema, node: Node) -> None:
