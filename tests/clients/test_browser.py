@@ -29,6 +29,11 @@ DIGITS = {
 ZIGZAG = ["28 60 40 20 50 85 60 20 72 60"]
 CROSS = ["28 15 70 85", "70 15 28 85"]
 
+# The worker draws its batches with Math.random.
+SEED = """() => {
+  let seed = 1;
+  Math.random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
+}"""
 RECORD_STEPS = """async () => {
   const { prototype } = (await import("./ort.wasm.bundle.min.mjs")).InferenceSession;
   const run = prototype.run;
@@ -102,6 +107,7 @@ def draw(page, strokes, **hand):
 
 
 def teach(page, label):
+    page.workers[0].evaluate(SEED)
     page.get_by_role("button", name=str(label)).click()
     wait_for_status(page, "Drawings learnt")
     return guess(page)
@@ -179,7 +185,7 @@ def test_the_workers_losses_are_the_python_loops_across_a_reload(page, site, tmp
             batch = np.float32(image).reshape(-1, 1, 8, 8), np.int64(label)
             expected.append(float(module.execute_forward_backward("forward", batch)[0]))
             optimizer.step(module.named_gradients())
-    np.testing.assert_allclose(stored(page)["losses"], expected, rtol=1e-2, atol=1e-4)
+    np.testing.assert_allclose(stored(page)["losses"], expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("change", ["state.slice(1)", "state.fill(1)"])
