@@ -47,7 +47,7 @@ def _is_filled(layer: Any) -> bool:
 
 def tensors(cache: Any) -> dict[str, Tensor]:
     """The keys and values of each layer that has any: `0_key`, `0_value`, `1_key` and so on."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, layer in _layers(cache):
         if type(layer) not in (_library().DynamicLayer, _library().DynamicSlidingWindowLayer):
             raise ExportError(
