@@ -16,11 +16,12 @@ from trainmod.planner.recompute import Recomputation
 from trainmod.planner.steps import Steps
 
 _SMALLEST_TILE = 256 << 10
-# Tiles above this size are quartered from one try to the next, and smaller ones halved.
+# From one try to the next, tiles shrink by the first ratio while they are large, and then by less.
 _LARGE_TILE = 16 << 20
-_NEARLY = 1.4
+_COARSE_RATIO, _FINE_RATIO = 4, 1.5
+_NEARLY = 1.2
 # So many smaller tiles in a row that save nothing end the search.
-_PATIENCE = 2
+_PATIENCE = 3
 _MOST_LEVELS = 4
 # An option must come to less than this share of the one before it.
 _WORTHWHILE = 0.99
@@ -95,7 +96,8 @@ def _tilings(job: Job) -> Iterator[Job]:
     yield job
     sizes = set(Steps(job).sizes)
     limit = max(sizes, default=0)
-    while (limit := limit // (4 if limit > _LARGE_TILE else 2)) >= _SMALLEST_TILE:
+    while limit > _SMALLEST_TILE:
+        limit = int(limit / (_COARSE_RATIO if limit > _LARGE_TILE else _FINE_RATIO))
         # To halve what is only just too large saves little, and doubles its steps.
         limit = max([limit, *(size for size in sizes if size <= _NEARLY * limit)])
         graph = tile(job.graph, limit, job.bounds)
