@@ -39,7 +39,7 @@ class Images(nn.Module):
         self.head = nn.Linear(4, 3)
 
     def forward(self, x):
-        wide = F.interpolate(self.features(x), size=x.shape[2:], mode="bilinear")
+        wide = F.interpolate(self.features(x), size=x.shape[2:])
         return self.head(wide.view(x.size(0), 4, -1).mean(2))
 
 
@@ -63,7 +63,7 @@ def assert_exports(module, x, folder, backend):
     assert_close(tuple(outputs), as_tuple(module(x)))
 
 
-@pytest.mark.parametrize(("kind", "opset"), [(Text, 14), (Images, 11)])
+@pytest.mark.parametrize(("kind", "opset"), [(Text, 14), (Images, 9), (Images, 11)])
 def test_a_pytorch_model_comes_back_with_its_weights(kind, opset, tmp_path):
     torch.manual_seed(0)
     net, x = kind(), torch.randint(1, 11, (3, 3)) if kind is Text else torch.randn(3, 2, 4, 6)

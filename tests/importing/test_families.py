@@ -6,6 +6,7 @@ import torch
 import trainmod
 from tests.importing.families import FAMILIES
 from tests.importing.support import as_tuple, assert_close, export_with_loss, reference
+from tests.support import BACKENDS
 
 AXES = {0: torch.export.Dim("n", max=4), 1: torch.export.Dim("t", max=4)}
 SIZES = [(1, 1), (4, 4), (3, 2)]
@@ -37,8 +38,14 @@ def test_arithmetic_on_sizes_stays_dynamic(backend, tmp_path):
     assert_exports("sizes", backend, tmp_path)
 
 
-@pytest.mark.thorough
-@pytest.mark.once_a_lowering
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "sizes"])
+# Each family has its turn on one backend, and the slow run has the others.
+CASES = [
+    pytest.param(name, backend, marks=pytest.mark.slow if (i - j) % 3 else pytest.mark.thorough)
+    for i, name in enumerate(FAMILIES)
+    for j, backend in enumerate(BACKENDS)
+]
+
+
+@pytest.mark.parametrize(("name", "backend"), CASES, indirect=["backend"])
 def test_a_family_exports(name, backend, tmp_path):
     assert_exports(name, backend, tmp_path)

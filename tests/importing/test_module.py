@@ -123,6 +123,16 @@ def test_equal_weights_that_pytorch_stored_once_are_separate_again():
     assert module.first.weight.data_ptr() != module.second.weight.data_ptr()
 
 
+def test_what_pytorch_noted_as_a_buffer_is_not_trained():
+    text = "g (float[2] x) => (float[] y) { y = Sum(x, mean, shift) }"
+    model = parse(text, producer="pytorch", mean=(2,), shift=(2,))
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature",
+        value="p_shift: PARAMETER target='shift'\nb_mean: BUFFER target='mean' persistent=True",
+    )
+    assert list(dict(read(model).named_parameters())) == ["shift"]
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_has_weights_of_its_own(duplicate, batch):
     module = read(two_layers())

@@ -22,7 +22,7 @@ from trainmod.frontends.onnx.parsing import MalformedError, Parser
 from trainmod.frontends.onnx.plan import Input, Plan
 from trainmod.frontends.onnx.uses import Uses
 from trainmod.frontends.onnx.values import MOST_KNOWN, Known
-from trainmod.frontends.onnx.weights import find_weights
+from trainmod.frontends.onnx.weights import find_weights, torch_buffers
 
 
 def build(given: Path | bytes | OrtArtifacts, outputs: Sequence[str] | None) -> OnnxModule:
@@ -53,6 +53,7 @@ def build(given: Path | bytes | OrtArtifacts, outputs: Sequence[str] | None) -> 
     read, uses = graph.reads(), Uses(graph)
     constants = {name: array for name, array in constants.items() if name in read}
     weights = find_weights(constants, initializers, uses, by_torch=by_torch)
+    weights -= torch_buffers(model)
     trained = weights
     if checkpoint:
         trained = checkpoint.trained.keys() & read

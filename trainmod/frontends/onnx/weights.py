@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
+import onnx
 
 from trainmod.arrays import Array
 from trainmod.frontends.onnx import dtypes, names
@@ -54,3 +56,10 @@ def _stands_for_no_weight(array: Array, uses: list[Use]) -> bool:
     """PyTorch gives an InstanceNormalization that has no weights ones and zeros."""
     is_instance_norm = any(use.node.op == "InstanceNormalization" for use in uses)
     return is_instance_norm and len(np.unique(array)) == 1
+
+
+def torch_buffers(model: onnx.ModelProto) -> set[str]:
+    """The tensors that were not parameters in PyTorch, if its exporter has noted them."""
+    notes = {entry.key: str(entry.value) for entry in model.graph.metadata_props}
+    signature = notes.get("pkg.torch.export.ExportedProgram.graph_signature", "")
+    return set(re.findall(r"(?:BUFFER|CONSTANT_TENSOR) target='([^']*)'", signature))
