@@ -12,7 +12,8 @@ ERRORS = ["InputError", "ArtifactError", "ExportError", "BackendUnavailableError
 SIGNATURES = {
     "available_backends": "()",
     "export": "(model, example_inputs, path, *, backend=None, output_names=None, capture=(), "
-    "inference_outputs=None, dynamic_shapes=None, verify=True)",
+    "inference_outputs=None, dynamic_shapes=None, quantize=None, inference_methods=(), "
+    "max_memory=None, verify=True)",
     "export_standalone": "(model, example_inputs, folder, *, backend='onnxruntime', "
     "optimizer=<class 'trainmod.optim.adam.AdamW'>, max_grad_norm=None, seed=0, output_names=None, "
     "capture=(), inference_outputs=None, dynamic_shapes=None, quantize=None, inference_methods=(), "

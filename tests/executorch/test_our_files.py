@@ -152,7 +152,7 @@ def test_a_newer_version_is_refused(path):
 
     def bump(pte):
         text = bytes(pte.named[ours.MANIFEST])
-        pte.named[ours.MANIFEST] = text.replace(b'"version":1', b'"version":2')
+        pte.named[ours.MANIFEST] = text.replace(b'"version":2', b'"version":3')
 
     def inflate(pte):
         pte.named[ours.MANIFEST] = bytes(17 << 20)

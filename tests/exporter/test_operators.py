@@ -185,6 +185,6 @@ def test_an_export_leaves_torch_as_it_found_it(tmp_path):
         )
 
     before = patched()
-    with pytest.raises(trainmod.ExportError, match="nonzero"):
-        export(Expression(lambda w: [w.nonzero()], torch.ones(2)), (), tmp_path)
+    with pytest.raises(trainmod.ExportError, match="nothing to train"):
+        export(Expression(lambda w: [w.detach()], torch.ones(2)), (), tmp_path)
     assert patched() == before
