@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
+from trainmod.backends.onnxruntime.format import training_api
 from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
@@ -22,13 +24,14 @@ _NODE = 2200
 _TENSOR = 1200
 _ATTRIBUTE = 600
 # The operators whose attributes the runtime fills in with their defaults.
-_ATTRIBUTES = {"Gemm": 4, "MatMulBnb4": 6, "Reshape": 1, "Cast": 2}
+_ATTRIBUTES = {"Gemm": 4, "FusedMatMul": 5, "MatMulBnb4": 6, "Reshape": 1, "Cast": 2}
 # Shares of a session: what it takes from the runtime's own format, and the copies it is made from.
 _IN_OWN_FORMAT = 0.8
 _WHILE_OPENING = 0.6
 # In the module that sessions are opened from.
 _NODE_IN_FILE = 100
 _CONSTANT = 1000
+_GRAPH_COPIES = 6
 # Of two equal gaps the arena takes the lower, and where its regions lie is up to the system.
 _ARENA_MARGIN = 1.05
 _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
@@ -36,6 +39,10 @@ _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
 
 def memory_model() -> MemoryModel:
     return MemoryModel(value_bytes=5000, shared=_shared, usage=_usage, unloads=True)
+
+
+def folder_model() -> MemoryModel:
+    return dataclasses.replace(memory_model(), shared=_shared_by_folder)
 
 
 def standalone_model() -> MemoryModel:
@@ -49,6 +56,13 @@ def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
     copied = sum(array.nbytes for array in arrays if not is_mapped or bulk(array) <= SMALL)
     # Without a budget, a session copies and packs them too.
     return _RUNTIME + copied * (1 if has_budget else 3)
+
+
+def _shared_by_folder(jobs: Sequence[Job], has_budget: bool) -> int:
+    """The constants that are not in the checkpoint are in the graphs, and in each copy of those."""
+    arrays = {str(number): array for number, array in enumerate(constants_of(jobs))}
+    inline = arrays.keys() - training_api.checkpointed(arrays).keys()
+    return _shared(jobs, has_budget) + _GRAPH_COPIES * sum(arrays[name].nbytes for name in inline)
 
 
 def _usage(job: Job) -> Usage:
