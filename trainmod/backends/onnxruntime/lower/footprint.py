@@ -66,7 +66,7 @@ def _shared_by_folder(jobs: Sequence[Job], has_budget: bool) -> int:
 
 
 def _usage(job: Job) -> Usage:
-    lowered = lower_with_sizes(job)
+    lowered = lower_with_sizes(job, in_order=job.trains)
     in_file = len(lowered.nodes) * _NODE_IN_FILE + len(lowered.names.constants) * _CONSTANT
     nodes, _ = fold_views(lowered.nodes, lowered.names.constants, lowered.results)
     lowered = lowered._replace(nodes=nodes)
@@ -82,7 +82,7 @@ def _usage(job: Job) -> Usage:
 
 def _client_usage(job: Job) -> Usage:
     """A client's sessions each keep their arena."""
-    lowered = lower_with_sizes(job)
+    lowered = lower_with_sizes(job, in_order=False)
     pins = order.pins(lowered.nodes, lowered.names)
     types = lowered.types | {node.output[0]: TensorType((), INT) for node in pins}
     lowered = lowered._replace(nodes=order.default_order(lowered.nodes + pins), types=types)

@@ -57,10 +57,10 @@ class _SizingBuilder(Builder):
         return name
 
 
-def lower_with_sizes(job: Job) -> Lowered:
+def lower_with_sizes(job: Job, *, in_order: bool) -> Lowered:
     """Lower `job`. ONNX infers the types of what a primitive makes on the way to its result."""
     b = _SizingBuilder(job)
-    graph = prepared(job.graph, in_order=job.trains)
+    graph = prepared(job.graph, in_order=in_order)
     names = lower_values(b, graph)
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
