@@ -409,6 +409,7 @@ REFUSED = {
     "sets it to None": does(lambda m, h: setattr(m.b, "bias", None)),
     "only in eval mode": does(lambda m, h: m.training or m.mean.add_(1)),
     "caught.*math.exp": catches(lambda h: math.exp(h.max())),
+    "caught.*math.log": catches(lambda h: math.log(h.abs().max().item())),
     "caught.*tolist": catches(lambda h: h.tolist()[0][0]),
     "caught.*numpy": catches(lambda h: h.numpy().max()),
     "caught.*asarray": catches(lambda h: np.asarray(h).max()),

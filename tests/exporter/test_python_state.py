@@ -247,7 +247,7 @@ def test_state_is_found_wherever_it_is_kept(path, tmp_path):
 def test_a_late_branch_that_cannot_be_traced_is_refused(tmp_path):
     def selects(m, h):
         if m.step > 100:
-            h = torch.tensor(h.tolist())
+            h = h + sum(h.repeat(9, 1)[h.repeat(9, 1) > 0])
         return h
 
     message = refusal(Model(selects, counts=True), tmp_path)

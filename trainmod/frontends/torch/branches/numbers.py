@@ -13,20 +13,19 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from trainmod.frontends.torch import compat, process
-from trainmod.frontends.torch.branches import messages
 from trainmod.frontends.torch.branches.ways import Ways
 from trainmod.frontends.torch.compat import FakeTensor
-from trainmod.frontends.torch.tracing.location import Location
 
 
 class Number:
     """Stands for a Python float. It is a scalar tensor with no gradient, which never changes."""
 
-    __slots__ = ("location", "tensor")
+    __slots__ = ("refuse", "tensor")
     __array_ufunc__ = None
 
-    def __init__(self, tensor: Tensor, location: Location) -> None:
-        self.tensor, self.location = tensor, location
+    def __init__(self, tensor: Tensor, refuse: Callable[[], Exception]) -> None:
+        """`refuse` gives the error for a use that needs a true float."""
+        self.tensor, self.refuse = tensor, refuse
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +36,7 @@ class Number:
         return bool(self.tensor)
 
     def __float__(self) -> NoReturn:
-        raise messages.data_dependent(self.location)
+        raise self.refuse()
 
     def __format__(self, _: str) -> str:
         return "…"
@@ -46,13 +45,13 @@ class Number:
         return "…"
 
     def __neg__(self) -> Number:
-        return Number(-self.tensor, self.location)
+        return Number(-self.tensor, self.refuse)
 
     def __abs__(self) -> Number:
-        return Number(self.tensor.abs(), self.location)
+        return Number(self.tensor.abs(), self.refuse)
 
     def __round__(self, digits: int | None = None) -> Any:
-        rounded = Number(self.tensor.round(decimals=digits or 0), self.location)
+        rounded = Number(self.tensor.round(decimals=digits or 0), self.refuse)
         return _int(rounded) if digits is None else rounded
 
     __int__ = __float__
@@ -66,7 +65,7 @@ def _follow(name: str, operation: Callable[[Any, Any], Any], is_comparison: bool
         result = operation(self.tensor, other.tensor if isinstance(other, Number) else other)
         if isinstance(other, Tensor):
             return result
-        return bool(result) if is_comparison else Number(result, self.location)
+        return bool(result) if is_comparison else Number(result, self.refuse)
 
     setattr(Number, name, method)
 
@@ -168,4 +167,4 @@ def extreme(candidates: tuple[Any, ...], largest: bool) -> Any:
         elif is_better:
             best = x
     is_number = all(isinstance(x, Number) for x in traced)
-    return Number(best, traced[0].location) if is_number else best
+    return Number(best, traced[0].refuse) if is_number else best

@@ -62,8 +62,14 @@ class Reader:
     """One for a session. Its counts outlive a call, as Python's state may hold them."""
 
     def __init__(
-        self, symbols: Symbols, location: Callable[[], Location], is_decomposing: Callable[[], bool]
+        self,
+        symbols: Symbols,
+        location: Callable[[], Location],
+        is_decomposing: Callable[[], bool],
+        raised: list[tuple[Exception, Location]],
     ) -> None:
+        """`raised` gets each error, as the model's code may catch it and go on."""
+        self._raised = raised
         self._symbols, self._location, self._is_decomposing = symbols, location, is_decomposing
         self.readings: dict[Count, Reading] = {}
         self.ranges: Ranges = {}
@@ -126,10 +132,16 @@ class Reader:
         frames = frames_from(sys._getframe())
         site = tuple((f.f_code, line) for f, line in frames if is_users(f.f_code.co_filename))
         if self._ways.is_settled and site not in self._ways.sites:
-            raise messages.data_dependent(self._location())
+            raise self.refusal()
         self._ways.sites.add(site)
         self._keep_sizes()
         return site
+
+    def refusal(self, error: ExportError | None = None) -> ExportError:
+        """Note `error`, or else the usual one for a read, and return it to be raised."""
+        error = error or messages.data_dependent(self._location())
+        self._raised.append((error, self._location()))
+        return error
 
     def try_with_casts(self) -> None:
         """If the model may be calling `int`, `float` or `range`, trace again with our own."""
@@ -140,7 +152,7 @@ class Reader:
                 self._ways.reads_values = True
                 self._ways.casts[id(frame.f_globals), name] = frame.f_globals
         if self._ways.learnt != learnt:
-            raise TraceAgain("a value is made a Python number")
+            raise self.refusal(TraceAgain("a value is made a Python number"))
 
     def knows(self, question: Any) -> bool | None:
         """The answer to a question about counts, if it is the same for every batch."""
@@ -201,7 +213,7 @@ class Reader:
     ) -> Decision:
         site, ways = self.note_read(), self._ways
         if len(ways.taken) >= _MOST_BRANCHES:
-            raise messages.data_dependent(self._location())
+            raise self.refusal()
         key = site, self._visits[site]
         self._visits[site] += 1
         answer = self._answers.get(key, likely if is_optional else ways.habits.get(site, likely))
@@ -218,7 +230,7 @@ class Reader:
         self.try_with_casts()
         low, high = counts.range_of(self._ours(size), self.ranges)
         if not (isinstance(low, int) and isinstance(high, int) and high - low < _MOST_VALUES):
-            raise messages.plain_number(self._location())
+            raise self.refusal(messages.plain_number(self._location()))
         for number in range(low, high):
             is_it = sympy.Eq(size, number)
             known = self.knows(is_it)
@@ -259,7 +271,7 @@ class Reader:
     def _keep_sizes(self) -> None:
         if not self._ways.reads_values:
             self._ways.reads_values = True
-            raise TraceAgain("a size depends on values")
+            raise self.refusal(TraceAgain("a size depends on values"))
 
 
 @functools.lru_cache(maxsize=4096)

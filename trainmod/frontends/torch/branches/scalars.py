@@ -37,7 +37,7 @@ def read(tracer: Tracer, func: Callable[..., Any], args: Sequence[Any], kwargs: 
     if name == "item" and x.is_floating_point() and _is_called_by_model():
         if tracer.contents(x) is None:
             tracer.reader.note_read()
-            return numbers.Number(x.detach().reshape(()).clone(), tracer.location())
+            return numbers.Number(x.detach().reshape(()).clone(), tracer.reader.refusal)
     elif name in ("__getitem__", "__setitem__"):
         parts = args[1] if type(args[1]) is tuple else (args[1],)
         if any(any(map(_is_size, _ends(p))) if type(p) is slice else _is_size(p) for p in parts):

@@ -48,7 +48,6 @@ class Tracer(TorchDispatchMode):
         self._binder = ResultBinder(self.bindings, symbols)
         self._handling = functools.cache(handling)
         self._decomposing: list[OpOverload] = []
-        self.reader = Reader(symbols, self.location, lambda: bool(self._decomposing))
         self._forward_locations: dict[int, Location] = {}
         # Named constants whose values Python code has read.
         self.values_read: dict[str, Location] = {}
@@ -56,6 +55,7 @@ class Tracer(TorchDispatchMode):
         self.raised: list[tuple[Exception, Location]] = []
         # The positions in `bindings.order` where a checkpointed block ran again, with its number.
         self.repeated: dict[int, int] = {}
+        self.reader = Reader(symbols, self.location, lambda: bool(self._decomposing), self.raised)
         # Each random operator that was called, and what it returned and then wrote to.
         self.draws: list[tuple[OpOverload, list[Value]]] = []
 
