@@ -58,12 +58,20 @@ def test_captured_states_classify(run):
     assert figures(r"accuracy ([\d.]+)%", output)[0] > 85
 
 
-def test_text_classification_follows_pytorch(run, tmp_path):
+@pytest.mark.parametrize("source", [[], ["--onnx", "small.onnx"]], ids=["torch", "onnx"])
+def test_text_classification_follows_pytorch(run, tmp_path, source):
+    import onnx.utils
     import onnxruntime
+    from huggingface_hub import hf_hub_download
     from transformers import AutoModel, AutoTokenizer
 
     AutoModel.from_pretrained(ENCODER, num_hidden_layers=1).save_pretrained(tmp_path / "small")
     AutoTokenizer.from_pretrained(ENCODER).save_pretrained(tmp_path / "small")
+    if source:
+        whole = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        inputs = ["input_ids", "attention_mask", "token_type_ids"]
+        first_layer = "/encoder/layer.0/output/LayerNorm/Add_1_output_0"
+        onnx.utils.extract_model(whole, tmp_path / "small.onnx", inputs, [first_layer], False)
     topics = {"fruit": "apple pear plum cherry", "animal": "dog cat horse cow"}
     rows = [
         f"{opening} {word}{', really' * repeats};{topic}"
@@ -76,7 +84,7 @@ def test_text_classification_follows_pytorch(run, tmp_path):
     (tmp_path / "rows.csv").write_bytes(content.encode("cp1252"))
 
     arguments = ["rows.csv", "--encoding", "cp1252", "--model", "small", "--epochs", 5]
-    arguments += ["--compare", "--output", "out"]
+    arguments += ["--compare", "--output", "out", *source]
     ours, pytorch = figures(r"accuracy ([\d.]+)%", run("text_classification.py", *arguments))
     assert ours == pytorch > 90
 
