@@ -131,7 +131,7 @@ BACKENDS = (
         writer="onnxruntime.lower:write_folder",
         standalone_writer="onnxruntime.lower.standalone:write",
         standalone_runner="onnxruntime.standalone:Runner",
-        modeller="onnxruntime.lower.footprint:memory_model",
+        modeller="onnxruntime.lower.footprint:folder_model",
         standalone_modeller="onnxruntime.lower.footprint:standalone_model",
     ),
     Backend(
