@@ -22,7 +22,7 @@ from trainmod.optim.base import Optimizer
 from trainmod.optim.partial import merged_state
 
 # Followed by the slot's name, a slash and the weight's FQN.
-_OPTIMIZER = "__trainmod_optimizer__/"
+OPTIMIZER_PREFIX = "__trainmod_optimizer__/"
 _OTHER_MODEL = (
     "Load it into the model that it was saved from, or take what fits with "
     "load_checkpoint(..., strict=False)."
@@ -98,7 +98,9 @@ def save(
         tensors = module._state()
         if optimizer is not None:
             for name, slots in optimizer._state.items():
-                tensors |= {f"{_OPTIMIZER}{slot}/{name}": array for slot, array in slots.items()}
+                tensors |= {
+                    f"{OPTIMIZER_PREFIX}{slot}/{name}": array for slot, array in slots.items()
+                }
             if optimizer._offsets:
                 version = max(version, 2)
         description = {
@@ -159,7 +161,9 @@ class Checkpoint:
         return Unmatched([n for n in live if n not in done], [n for n in given if n not in done])
 
     def _weights(self) -> dict[str, Array]:
-        return {name: t for name, t in self._tensors.items() if not name.startswith(_OPTIMIZER)}
+        return {
+            name: t for name, t in self._tensors.items() if not name.startswith(OPTIMIZER_PREFIX)
+        }
 
     def _has_other_frozen_weights(self, module: TrainingModule) -> bool:
         saved, own = self._description.get("frozen_hash"), module._frozen().hash
@@ -216,8 +220,8 @@ class Checkpoint:
             )
         state: dict[str, dict[str, Array]] = {name: {} for name in optimizer._state}
         for key, array in self._tensors.items():
-            if key.startswith(_OPTIMIZER):
-                slot, _, name = key.removeprefix(_OPTIMIZER).partition("/")
+            if key.startswith(OPTIMIZER_PREFIX):
+                slot, _, name = key.removeprefix(OPTIMIZER_PREFIX).partition("/")
                 state.setdefault(name, {})[slot] = array
         saved = {**settings, "state": state}
         try:

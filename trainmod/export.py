@@ -65,7 +65,7 @@ def export(
     chosen = backend_for_path(path) if backend is None else backend_named(backend)
     max_memory = as_budget(max_memory)
     versions.require()
-    _check_installed(chosen, verify=verify)
+    check_installed(chosen, verify=verify)
     if chosen.writes_folder:
         atomic.warn_of_file_name(path, stacklevel=2)
     from trainmod.frontends.torch.front_end import TorchFrontEnd
@@ -122,7 +122,7 @@ def _write(
     return program.manifest
 
 
-def _check_installed(backend: Backend, *, verify: bool) -> None:
+def check_installed(backend: Backend, *, verify: bool) -> None:
     for package in backend.export_needs:
         _require(package, extra=backend.name)
     if verify and (problem := backend.problem()) is not None:

@@ -1,7 +1,7 @@
 """Files of format version 2 keep opening.
 
-Each has an int8 lower triangle of ones after a trained scale, a check, a selection that is returned,
-an inference method and a memory budget.
+Each has an int8 lower triangle of ones after a trained scale, a check, a selection that is
+returned, an inference method and a memory budget.
 """
 
 import numpy as np

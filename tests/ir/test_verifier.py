@@ -56,9 +56,10 @@ def test_the_graph_is_dumped_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINMOD_DUMP_PASSES", str(tmp_path / "dump"))
     optimise([Graph.of([Y * 1.0])], Target(channels_last=False))
     files = sorted((tmp_path / "dump").iterdir())
-    assert [file.name for file in files[:3]] == [
+    assert [file.name for file in files[:4]] == [
         "000-trace.txt",
         "001-expand_draws.txt",
-        "002-simplify.txt",
+        "002-expand_requirements.txt",
+        "003-simplify.txt",
     ]
-    assert ["mul(" in file.read_text() for file in files[:3]] == [True, True, False]
+    assert ["mul(" in file.read_text() for file in files[:4]] == [True, True, True, False]

@@ -69,7 +69,7 @@ class TrainingModule(ABC):
             self._arrays |= method.parameters
         self._arrays |= buffers
         if RANDOM_STATE in buffers:
-            _seed(buffers[RANDOM_STATE], seed)
+            seed_random_state(buffers[RANDOM_STATE], seed)
 
     @property
     def backend(self) -> str:
@@ -364,7 +364,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
-def _seed(state: Array, seed: int | None) -> None:
+def seed_random_state(state: Array, seed: int | None) -> None:
     """Set the seed in dropout's buffer. The step count stays, so a saved run goes on."""
     if seed is None:
         if state[2:].any():

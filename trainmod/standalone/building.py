@@ -22,7 +22,7 @@ from trainmod.ir.program import Program
 from trainmod.ir.traced import TracedMethod, TracedProgram
 from trainmod.ir.value import Value
 from trainmod.module.manifest import RANDOM_STATE, Manifest, MethodManifest
-from trainmod.module.training_module import _seed
+from trainmod.module.training_module import seed_random_state
 from trainmod.standalone import description as described
 from trainmod.standalone import optimizers
 from trainmod.standalone import state as states
@@ -127,7 +127,7 @@ class FolderWriter:
         tensors = dict(program.state)
         if RANDOM_STATE in tensors:
             tensors[RANDOM_STATE] = np.zeros_like(tensors[RANDOM_STATE])
-            _seed(tensors[RANDOM_STATE], self._seed)
+            seed_random_state(tensors[RANDOM_STATE], self._seed)
         state = states.assemble(description, tensors, self.optimizer._state, step)
         state.astype(states.STORED, copy=False).tofile(folder / STATE_FILE)
 

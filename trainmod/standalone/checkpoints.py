@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainmod.arrays import Array
-from trainmod.checkpoint import _OPTIMIZER
+from trainmod.checkpoint import OPTIMIZER_PREFIX
 from trainmod.errors import ArtifactError, quoted
 from trainmod.io import checkpoint_file
 from trainmod.io.atomic import as_path
@@ -41,7 +41,7 @@ def state_to_checkpoint(
     layout = description.state
     tensors = {fqn: place.read(values) for fqn, place in layout.tensors.items()}
     for fqn, slot, place in layout.named_moments():
-        tensors[f"{_OPTIMIZER}{slot}/{fqn}"] = place.read(values)
+        tensors[f"{OPTIMIZER_PREFIX}{slot}/{fqn}"] = place.read(values)
     # The app chose each step's rate, so the optimizer that loads this keeps its own.
     optimizer = description.optimizer | {"step": int(layout.step.read(values)), "lr": None}
     facts = {"frozen_hash": description.frozen_hash, "optimizer": optimizer, "run": None}
@@ -58,7 +58,7 @@ def checkpoint_to_state(folder: str | os.PathLike[str], path: str | os.PathLike[
     source, file = as_path(folder, "folder"), as_path(path)
     description = described.read(source)
     saved, facts = checkpoint_file.read(file)
-    given = {name: x for name, x in saved.items() if not name.startswith(_OPTIMIZER)}
+    given = {name: x for name, x in saved.items() if not name.startswith(OPTIMIZER_PREFIX)}
     tensors = _fitted(description, given, file, is_plain=facts is None)
     if facts and facts.get("frozen_hash") not in (None, "", description.frozen_hash):
         raise ArtifactError(
@@ -152,9 +152,9 @@ def _moments(
 ) -> dict[str, dict[str, Array]]:
     """The optimizer's arrays in the file, if they are the very ones that the state has."""
     found = {
-        key.removeprefix(_OPTIMIZER): array
+        key.removeprefix(OPTIMIZER_PREFIX): array
         for key, array in saved.items()
-        if key.startswith(_OPTIMIZER)
+        if key.startswith(OPTIMIZER_PREFIX)
     }
     moments: dict[str, dict[str, Array]] = {}
     missing = []

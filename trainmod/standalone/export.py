@@ -14,7 +14,7 @@ from trainmod.backends.loading import load
 from trainmod.backends.options import check_options
 from trainmod.backends.table import STANDALONE_DEFAULT, Backend, backend_named
 from trainmod.errors import ExportError
-from trainmod.export import _check_installed, as_budget
+from trainmod.export import as_budget, check_installed
 from trainmod.io import atomic, standalone_folder
 from trainmod.optim import AdamW, checks
 from trainmod.standalone import optimizers
@@ -63,7 +63,7 @@ def export_standalone(
     seed = check_options(data=None, threads=None, seed=seed, providers=None).seed
     settings = _Settings(optimizer, _as_norm(max_grad_norm), seed, as_budget(max_memory))
     versions.require()
-    _check_installed(chosen, verify=verify)
+    check_installed(chosen, verify=verify)
     from trainmod.frontends.torch.feeds import example_feeds
     from trainmod.frontends.torch.front_end import TorchFrontEnd
     from trainmod.frontends.torch.process import one_export_at_a_time

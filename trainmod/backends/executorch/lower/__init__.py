@@ -52,7 +52,7 @@ def write(program: Program, path: Path) -> None:
         )
         serves[name] = evaluation.serves
 
-    _check_memory(pte)
+    check_memory(pte)
     weight_names.name_by_contents(pte)
     pte.named[ours.SERVES] = json.dumps(serves, separators=(",", ":")).encode()
     pte.named[ours.MANIFEST] = manifest.encode(program.manifest)
@@ -98,7 +98,7 @@ def _write_files(pte: container.Pte, path: Path) -> None:
     checksum.write_sealed(path, pieces)
 
 
-def _check_memory(pte: container.Pte) -> None:
+def check_memory(pte: container.Pte) -> None:
     """The runtime fills its arenas with zeros as it loads, so too large a one ends the process."""
     needed = max(sum(plan["non_const_buffer_sizes"]) for plan in pte.plans)
     if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainmod.backends.executorch.format import container, external, weight_names
 from trainmod.backends.executorch.format.container import Pte
-from trainmod.backends.executorch.lower import _check_memory
+from trainmod.backends.executorch.lower import check_memory
 from trainmod.backends.executorch.lower.emit import Emitter, Store
 from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
@@ -56,7 +56,7 @@ def _lower(models: Sequence[PlainModel]) -> Pte:
         if model.fallback is not None:
             emitter.copy_if(graph.results[-1], model.fallback, into=outputs[-1])
         store.pte.plans.append(emitter.plan("forward", [*map(emitter.tensor, outputs)]))
-    _check_memory(store.pte)
+    check_memory(store.pte)
     weight_names.name_by_contents(store.pte)
     return store.pte
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 
 from trainmod.arrays import Array
 from trainmod.errors import ExportError
-from trainmod.frontends.torch.caches import is_cache
 from trainmod.frontends.torch.verification.replay import DrawSource
 
 
@@ -29,6 +29,12 @@ class Subject:
     trains: bool = True
     # The artifact's name for each weight or buffer that has another in `model`.
     fqns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # For each weight that the artifact has rounded, what makes a new tensor of its values.
+    stored: Mapping[str, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
+    # Whether the artifact rounds activations too, so that only directions can be compared.
+    approximate: bool = False
+    # Whether sizes or branches depend on the values in a batch.
+    reads_values: bool = False
 
     def own_state(self, state: Mapping[str, Array]) -> dict[str, Array]:
         """The artifact's `state`, by the names that the model has for it."""
@@ -37,13 +43,6 @@ class Subject:
         own = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         fqns = {name: self.fqns.get(name, name) for name in own}
         return {name: state[fqn] for name, fqn in fqns.items() if fqn in state}
-
-    # For each weight that the artifact has rounded, what makes a new tensor of its values.
-    stored: Mapping[str, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
-    # Whether the artifact rounds activations too, so that only directions can be compared.
-    approximate: bool = False
-    # Whether sizes or branches depend on the values in a batch.
-    reads_values: bool = False
 
     def examples(self) -> list[Tensor]:
         """The example's tensors, in the order of the artifact's inputs."""
@@ -97,13 +96,17 @@ def leaves(x: Any, in_caches: bool = False) -> list[Any]:
     """The tensors and arrays in `x`, depth first."""
     if isinstance(x, Tensor | np.ndarray):
         return [x]
-    if in_caches and is_cache(x):
+    if in_caches and _is_cache(x):
         return [part for layer in _filled_layers(x) for part in (layer.keys, layer.values)]
     fields = _fields(x)
     if fields is not None:
         x = list(fields.values())
     parts = x if isinstance(x, tuple | list) else ()
     return [leaf for part in parts for leaf in leaves(part, in_caches)]
+
+
+def _is_cache(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 def _filled_layers(cache: Any) -> list[Any]:
@@ -117,7 +120,7 @@ def _mapped(function: Callable[[Any], Tensor], x: Any, in_caches: bool) -> Any:
     """`x` in new containers, with `function` of each tensor in that tensor's place."""
     if isinstance(x, Tensor | np.ndarray):
         return function(x)
-    if in_caches and is_cache(x):
+    if in_caches and _is_cache(x):
         # The memo gives the copy the new tensors.
         return copy.deepcopy(x, {id(part): function(part) for part in leaves(x, in_caches)})
     fields = _fields(x)
