@@ -52,6 +52,7 @@ class StoredMatrix:
         levels: What each of 16 codes stands for.
         row_scales: A scale for each row, in place of those for groups.
         by_columns: Whether the codes are laid out transposed, as integer products read them.
+            Zeros may then follow each column.
         rotated: Whether the blocks hold the matrix times `hadamard()`, which is its own inverse.
             That spreads an activation's outliers, so products may round the activations too.
     """

@@ -11,6 +11,7 @@ from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower import stored
 from trainmod.backends.onnxruntime.lower.builder import Builder, Names
+from trainmod.backends.onnxruntime.lower.fusions import fuse
 from trainmod.backends.onnxruntime.lower.operators import lower_value, product
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
@@ -19,7 +20,7 @@ from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.plain import PlainModel
 from trainmod.ir.program import JointMethod
-from trainmod.ir.value import FLOAT, Value
+from trainmod.ir.value import Value
 from trainmod.passes.sink_reshapes import sink_reshapes
 
 
@@ -55,7 +56,7 @@ def lower_graph(
 def prepared(graph: Graph, *, in_order: bool) -> Graph:
     """`graph` in what has nodes. One that is to run `in_order`, unoptimised, needs fewer."""
     graph = stored.expand(graph, in_order=in_order)
-    return sink_reshapes(graph).replace(_fused_product) if in_order else graph
+    return sink_reshapes(graph).replace(_fused_product) if in_order else fuse(graph)
 
 
 def _fused_product(value: Value) -> Value | None:
@@ -65,10 +66,7 @@ def _fused_product(value: Value) -> Value | None:
     flags = {"transA": int(value["transpose_a"]), "transB": int(value["transpose_b"])}
     if not any(flags.values()):
         return None
-    fields = (("domain", MICROSOFT), *flags.items())
-    return Value(
-        stored.NODE, value.inputs, kind="FusedMatMul", fields=fields, shape=value.shape, dtype=FLOAT
-    )
+    return stored.node("FusedMatMul", value.inputs, value.shape, domain=MICROSOFT, **flags)
 
 
 def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:

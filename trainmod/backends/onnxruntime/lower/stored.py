@@ -37,17 +37,22 @@ _NF4 = 1
 
 def expand(graph: Graph, *, in_order: bool = False) -> Graph:
     """`graph` with no stored matrix left. `in_order` says that its session keeps its order."""
-    has_loss = any(dims.numel(x.shape) == 1 for x in graph.results[:1])
-    return expand_stored(graph, _OnnxExpander(in_order=in_order, trusts_examples=not has_loss))
+    expander = _OnnxExpander(in_order=in_order, trusts_examples=not has_loss(graph))
+    return expand_stored(graph, expander)
+
+
+def has_loss(graph: Graph) -> bool:
+    return any(dims.numel(x.shape) == 1 for x in graph.results[:1])
 
 
 def lower_node(b: Builder, value: Value, inputs: Sequence[str]) -> str:
     return b.node(value["kind"], *inputs, **dict(value["fields"]))
 
 
-def _node(
+def node(
     kind: str, inputs: Sequence[Value], shape: dims.Shape, dtype: DType = FLOAT, **fields: Any
 ) -> Value:
+    """One ONNX node. `fields` are its attributes, and its domain if that is not the default."""
     return Value(NODE, inputs, kind=kind, fields=tuple(fields.items()), shape=shape, dtype=dtype)
 
 
@@ -72,16 +77,16 @@ class _OnnxExpander(Expander):
         if self._in_order:
             return codes
         if earlier not in self._zeros:
-            size = _node("Size", [earlier], (), INT)
+            size = node("Size", [earlier], (), INT)
             self._zeros[earlier] = size * ops.constant([0, 0], INT)
-        return _node("Reshape", [codes, self._zeros[earlier]], codes.shape, codes.dtype)
+        return node("Reshape", [codes, self._zeros[earlier]], codes.shape, codes.dtype)
 
     def look_up(self, table: Value, codes: Value) -> Value:
         """Gather each column of `table` by itself, as Gather is slow on such short rows."""
         index = ops.cast(ops.reshape(codes, (1, dims.numel(codes.shape))), _INT32)
         index = ops.concat([index] * table.shape[1], 0)
         columns = ops.transpose(table, (1, 0))
-        return ops.transpose(_node("GatherElements", [columns, index], index.shape, axis=1), (1, 0))
+        return ops.transpose(node("GatherElements", [columns, index], index.shape, axis=1), (1, 0))
 
     def multiply_tile(
         self, x: Value, matrix: StoredMatrix, block: Block, rows: range, *, transposed: bool
@@ -106,11 +111,16 @@ class _OnnxExpander(Expander):
         (block,), scales = matrix.blocks, row_scales(matrix, rows)
         assert scales is not None
         is_read_in_place = transposed and rows == block.rows
-        codes = self.tile(matrix, block, rows, after=None if is_read_in_place else x).codes
+        count = 1 if matrix.rotated else _DIGITS
         if is_read_in_place and matrix.rotated and x.shape[0] == 1:
             return self._row_product(x, block.codes, scales)
+        if is_read_in_place:  # with any zeros that follow the codes
+            scales = ops.pad_axis(scales, 0, 0, block.codes.shape[1] - len(rows))
+            y = self._integer_product(x, ops.constant(block.codes), scales, count)
+            return ops.slice_(y, 1, 0, len(rows))
+        codes = self.tile(matrix, block, rows, after=x).codes
         if transposed:
-            return self._integer_product(x, codes, scales, 1 if matrix.rotated else _DIGITS)
+            return self._integer_product(x, codes, scales, count)
         one = ops.constant(1, FLOAT)
         return self._integer_product(x * scales, ops.transpose(codes, (1, 0)), one, 1)
 
@@ -120,7 +130,7 @@ class _OnnxExpander(Expander):
         Only with no zero point and no scale does the kernel read the codes without packing them.
         """
         digits, peak = self._digits_of(x, 1)
-        sums = _node("MatMulInteger", [digits, ops.constant(codes)], (1, codes.shape[1]), _INT32)
+        sums = node("MatMulInteger", [digits, ops.constant(codes)], (1, codes.shape[1]), _INT32)
         sums = sums - ops.constant(_REACH * codes.sum(0, dtype=_INT32), _INT32)
         return ops.cast(sums, FLOAT) * scales * (peak / _REACH)
 
@@ -134,10 +144,14 @@ class _OnnxExpander(Expander):
         digits, peaks = self._digits_of(x, count)
         rows, columns = x.shape[0], codes.shape[1]
         unit, zero = ops.constant(1 / _REACH, FLOAT), ops.constant(_REACH, _UINT8)
+        if rows == 1 and count > 1:  # the kernel's one scale can be the row's peak
+            inputs = [digits, codes, peaks, scales, zero]
+            y = node("MatMulIntegerToFloat", inputs, (count, columns), domain=MICROSOFT)
+            return ops.matmul(ops.constant(_places(count) / _REACH, FLOAT), y)
         inputs = [digits, codes, unit, scales, zero]
-        y = _node("MatMulIntegerToFloat", inputs, (digits.shape[0], columns), domain=MICROSOFT)
+        y = node("MatMulIntegerToFloat", inputs, (digits.shape[0], columns), domain=MICROSOFT)
         if count > 1:
-            places = ops.constant([[(2 * _REACH) ** -i for i in range(count)]], FLOAT)
+            places = ops.constant(_places(count), FLOAT)
             y = ops.matmul(places, ops.reshape(y, (count, rows * columns)))
         return ops.reshape(y, (rows, columns)) * peaks
 
@@ -148,7 +162,7 @@ def _nf4_product(x: Value, tile: Tile, outputs: int, group: int) -> Value:
     The kernel expands the tile for itself. Unlike MatMulNBits, it keeps no packed copy.
     """
     assert tile.scales is not None
-    return _node(
+    return node(
         "MatMulBnb4",
         [x, tile.codes, tile.scales],
         (x.shape[0], outputs),
@@ -166,7 +180,7 @@ def _digits(x: Value, count: int) -> tuple[Value, Value]:
     Also the peaks, which carry any NaN or infinity into the product.
     """
     rows, columns = x.shape
-    peaks = ops.maximum(ops.reduce(prims.AMAX, abs(x), [1]), float(np.finfo(FLOAT).tiny))
+    peaks = _peaks(x)
     digits, step = x / peaks, 1 / _REACH
     if count > 1:
         base = 2 * _REACH
@@ -176,4 +190,20 @@ def _digits(x: Value, count: int) -> tuple[Value, Value]:
         last_digit = ops.constant(np.eye(count) - base * np.eye(count, k=-1), FLOAT)
         digits, step = ops.reshape(ops.matmul(last_digit, prefixes), (count * rows, columns)), 1
     inputs = [digits, ops.constant(step, FLOAT), ops.constant(_REACH, _UINT8)]
-    return _node("QuantizeLinear", inputs, digits.shape, _UINT8), peaks
+    return node("QuantizeLinear", inputs, digits.shape, _UINT8), peaks
+
+
+def _places(count: int) -> Array:
+    """A row of what each digit is worth, beside the first."""
+    return np.array([[(2 * _REACH) ** -i for i in range(count)]])
+
+
+def _peaks(x: Value) -> Value:
+    """The greatest magnitude in each row, but never 0: a column, or a vector for a single row."""
+    sizes, tiny = abs(x), ops.constant(np.finfo(FLOAT).tiny, FLOAT)
+    if x.shape[0] != 1:
+        return ops.maximum(ops.reduce(prims.AMAX, sizes, [1]), tiny)
+    # ReduceMax skips a NaN. The mean, which is never greater, keeps it in fewer nodes than `amax`.
+    inputs = [sizes, ops.constant([1], INT)]
+    found = [node(kind, inputs, (1,), keepdims=0) for kind in ("ReduceMax", "ReduceMean")]
+    return node("Max", [*found, tiny], (1,))
