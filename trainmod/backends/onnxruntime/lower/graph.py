@@ -20,7 +20,7 @@ from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.plain import PlainModel
 from trainmod.ir.program import JointMethod
-from trainmod.ir.value import Value
+from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.sink_reshapes import sink_reshapes
 
 
@@ -66,7 +66,7 @@ def _fused_product(value: Value) -> Value | None:
     flags = {"transA": int(value["transpose_a"]), "transB": int(value["transpose_b"])}
     if not any(flags.values()):
         return None
-    return stored.node("FusedMatMul", value.inputs, value.shape, domain=MICROSOFT, **flags)
+    return stored.node("FusedMatMul", value.inputs, value.shape, FLOAT, domain=MICROSOFT, **flags)
 
 
 def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:
