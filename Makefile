@@ -7,7 +7,9 @@ SOURCES := pyproject.toml $(wildcard setup.py trainmod/*/*.[ch])
 WORKERS ?= auto
 PYTEST := -m pytest --numprocesses=$(WORKERS)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
-EXPORTER_TESTS := --backend=onnxruntime tests/exporter
+EXPORTER_TESTS := --backend=onnxruntime tests/exporter tests/planner
+# The thorough tests that depend on the runtime's kernels and allocator.
+RUNTIME_TESTS := -m "thorough and not slow" -k "test_budget or test_stored_matrices or test_quantize"
 # An ONNX Runtime release for C, with include/ and lib/. The default is conda-forge's.
 ONNXRUNTIME ?= .venv-onnxruntime-c
 RECORDINGS ?= .venv-arm/recordings
@@ -66,6 +68,7 @@ test-torches: $(TORCHES:%=test-torch-%)
 
 test-torch-%: .venv-torch-%/.ready
 	$(ONE_THREAD) $(<D)/bin/python $(PYTEST) $(EXPORTER_TESTS) $(ARGS)
+	$(ONE_THREAD) $(<D)/bin/python $(PYTEST) $(EXPORTER_TESTS) $(RUNTIME_TESTS) $(ARGS)
 
 # torch goes in first and alone: a dependency's open range would pull in a newer CUDA build.
 .venv/.torch:

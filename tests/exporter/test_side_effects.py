@@ -122,7 +122,10 @@ def test_threads_may_export_one_model_at_once(tmp_path):
     assert paths[0].read_bytes() == paths[1].read_bytes()
 
 
-def test_another_thread_sees_nothing_of_a_trace(tmp_path, capsys):
+def test_another_thread_sees_nothing_of_a_trace(tmp_path, capsys, monkeypatch):
+    # torch.compile turns this off for the process, and an earlier test may have used it.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
     def look():
         with pytest.raises(ValueError):
             Normal(0.0, -1.0)

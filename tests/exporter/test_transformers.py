@@ -61,6 +61,7 @@ def dynamic_shapes(name):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.once_a_lowering
 @pytest.mark.parametrize("name", MODELS)
 def test_a_pretrained_model_trains_on_batches_of_any_shape(name, backend, tmp_path):
