@@ -152,13 +152,13 @@ IGNORED = {
 
 
 @pytest.mark.parametrize("model", IGNORED)
-@pytest.mark.parametrize("held_out", [False, True])
-def test_a_batch_with_no_labels_is_named_as_that(model, held_out):
+def test_a_batch_with_no_labels_is_named_as_that(model):
     good = [(IDS[:2], IDS[2:4])]
     bad = [*good, (IDS[:2], IGNORED[model])]
-    place = "at validation batch 2" if held_out else "at batch 2"
-    with pytest.raises(StateError, match=f"{place}.*labels.* ignored.*batch_weight") as caught:
-        tagger(model)[1].fit(good if held_out else bad, validation=bad)
+    with pytest.warns(UserWarning, match="validation left out 1 .*labels.* ignored"):
+        tagger(model)[1].fit(good, validation=bad)
+    with pytest.raises(StateError, match=r"at batch 2.*labels.* ignored.*batch_weight") as caught:
+        tagger(model)[1].fit(bad)
     assert "nan" not in str(caught.value).lower() and "lr" not in str(caught.value)
 
 
