@@ -8,8 +8,9 @@ WORKERS ?= auto
 PYTEST := -m pytest --numprocesses=$(WORKERS)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 EXPORTER_TESTS := --backend=onnxruntime tests/exporter tests/planner
-# The thorough tests that depend on the runtime's kernels and allocator.
-RUNTIME_TESTS := -m "thorough and not slow" -k "test_budget or test_stored_matrices or test_quantize"
+# The thorough tests that depend most on the runtime's kernels and allocator.
+RUNTIME_TESTS := -m "thorough and not slow" \
+  -k "test_budget or test_stored_matrices or test_quantize or test_transformers or test_reference"
 # An ONNX Runtime release for C, with include/ and lib/. The default is conda-forge's.
 ONNXRUNTIME ?= .venv-onnxruntime-c
 RECORDINGS ?= .venv-arm/recordings

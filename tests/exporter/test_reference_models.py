@@ -9,19 +9,25 @@ from benchmarks.reference import models as reference
 from tests.exporter.agreement import assert_right, call, export
 
 NAMES = [
-    *("xor", "mlp", "cnn", "cnn_batchnorm", "cnn_groupnorm", "keyword_spotter", "resnet"),
-    *("mobilenet_v2", "vit", "autoencoder", "lstm_state", "gru_tagger", "recommender"),
+    *("xor", "mlp", "cnn", "cnn_batchnorm", "cnn_groupnorm", "keyword_spotter"),
+    *("vit", "autoencoder", "lstm_state", "gru_tagger", "recommender"),
     *("gpt2_tied", "llama_lora_small"),
 ]
+MEDIUM = ["resnet", "mobilenet_v2"]
 LARGE = ["minilm", "smollm_lora"]
 
 
 def test_every_reference_model_is_listed():
-    assert set(reference.CASES) == {*NAMES, *LARGE}
+    assert set(reference.CASES) == {*NAMES, *MEDIUM, *LARGE}
 
 
 @pytest.mark.parametrize(
-    "name", [*NAMES, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE)]
+    "name",
+    [
+        *NAMES,
+        *(pytest.param(n, marks=pytest.mark.thorough) for n in MEDIUM),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE),
+    ],
 )
 def test_gradients_and_ten_steps_follow_pytorch(name, backend, tmp_path):
     case = reference.build(name)
