@@ -45,7 +45,9 @@ def assert_fails(app, title, batch, state, reason, lr=LR):
     """The run fails. Only ONNX Runtime's errors can carry a reason."""
     with pytest.raises(Exception, match=reason if app.is_onnx else "(?i)fail|expects") as caught:
         call(app, title, batch, state, lr)
-    assert not isinstance(caught.value, AssertionError | KeyError | ValueError)
+    # These would come from the test itself, unless ExecuTorch 1.6 is refusing another rank.
+    is_own = isinstance(caught.value, AssertionError | KeyError | ValueError)
+    assert not is_own or "the method expects rank" in str(caught.value)
 
 
 @pytest.mark.parametrize(

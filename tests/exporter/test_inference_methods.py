@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import trainmod
 from tests.conformance.checks import run_stock
+from tests.onnxruntime.programs import training_api
 from tests.support import SUFFIXES
 from trainmod import cli, optim
 
@@ -159,8 +160,7 @@ def test_only_predict_takes_them(path, capsys):
 
 @pytest.mark.parametrize("backend", ["onnxruntime-training"], indirect=True)
 def test_onnx_runtimes_own_module_trains_the_folder(path):
-    from onnxruntime.training import api
-
+    api = training_api()
     state = api.CheckpointState.load_checkpoint(path / "checkpoint")
     module = api.Module(path / "training_model.onnx", state, path / "eval_model.onnx")
     optimizer = api.Optimizer(path / "optimizer_model.onnx", module)

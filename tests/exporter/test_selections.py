@@ -46,8 +46,9 @@ def test_outputs_have_their_true_sizes(backend, tmp_path):
             module.execute_forward_backward("forward", batch(6, 1))
 
 
-def test_a_guard_is_traced_both_ways(tmp_path):
-    assert_right(Losses({"any": GUARDED["any"]}), "executorch", tmp_path)
+@pytest.mark.once_a_lowering
+def test_a_guard_is_traced_both_ways(backend, tmp_path):
+    assert_right(Losses({"any": GUARDED["any"]}), backend, tmp_path)
 
 
 @pytest.mark.thorough

@@ -29,9 +29,8 @@ def test_training_stays_within_the_budget(build, budget, path):
     assert 0.5 * planned < measured_peak(path, batch) <= planned <= budget * MB
 
 
-@pytest.mark.parametrize("suffix", [".pte", ".onnx"])
-def test_the_least_budget_holds_for_every_size_of_batch(suffix, tmp_path):
-    path = tmp_path / f"model{suffix}"
+@pytest.mark.once_a_lowering
+def test_the_least_budget_holds_for_every_size_of_batch(path):
     model, (x, label) = models.cnn(rows=24)
     rows = torch.export.Dim("rows", max=24)
     options = {"dynamic_shapes": ({0: rows}, {0: rows}), "verify": False}
