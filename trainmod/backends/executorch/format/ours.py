@@ -31,6 +31,8 @@ METADATA = (MANIFEST, DATA_SEAL, SERVES, SAVED, MAPPABLE)
 # A delegate's compile spec with this key names the packed weights that its payload refers to.
 WEIGHT_KEY = "weight"
 
+JUMP, DESTINATION = "JumpFalseCall", "destination_instruction"
+
 _NULL: Table = {"val": ("Null", {})}
 
 
@@ -88,15 +90,23 @@ def prune(
     inputs = [index for port, index in ports if port.name in needed]
     dropped = set(plan["inputs"]) - set(inputs)
 
+    code = plan["chains"][0]["instructions"]
+    serves = json.loads(bytes(pte.named[SERVES]))[method]
+    # Each size is read from every input that has it, so the inputs that remain supply it.
+    staying = [
+        position
+        for position, (instruction, bits) in enumerate(zip(code, serves, strict=True))
+        if bits & wanted and dropped.isdisjoint(_operands(instruction))
+    ]
     instructions = []
     kept: dict[str, dict[int, int]] = {"KernelCall": {}, "DelegateCall": {}}
-    serves = json.loads(bytes(pte.named[SERVES]))[method]
-    for instruction, bits in zip(plan["chains"][0]["instructions"], serves, strict=True):
-        kind, call = instruction["instr_args"]
-        # Each size is read from every input that has it, so the inputs that remain supply it.
-        if bits & wanted and dropped.isdisjoint(call["args"]):
-            index = kept[kind].setdefault(call["index"], len(kept[kind]))
-            instructions.append({"instr_args": (kind, call | {"index": index})})
+    for position in staying:
+        kind, call = code[position]["instr_args"]
+        if kind == JUMP:
+            renumbered = {DESTINATION: bisect.bisect_left(staying, call[DESTINATION])}
+        else:
+            renumbered = {"index": kept[kind].setdefault(call["index"], len(kept[kind]))}
+        instructions.append({"instr_args": (kind, call | renumbered)})
     used = _arguments(plan["values"], instructions) | {*inputs, *results}
     # A view of a weight has no name or first values: those are the whole weight's.
     read = [_state_span(plan["values"][index]) for index in used]
@@ -171,9 +181,15 @@ def stand_alone(pte: Pte, plan: Table, state: Mapping[str, Buffer] | None) -> Pt
     return alone
 
 
+def _operands(instruction: Table) -> Sequence[int]:
+    kind, call = instruction["instr_args"]
+    operands: Sequence[int] = [call["cond_value_index"]] if kind == JUMP else call["args"]
+    return operands
+
+
 def _arguments(values: Sequence[Table], instructions: Sequence[Table]) -> set[int]:
     """The values that these instructions refer to."""
-    used = {index for entry in instructions for index in entry["instr_args"][1]["args"]}
+    used = {index for entry in instructions for index in _operands(entry)}
     for index in list(used):
         kind, value = values[index]["val"]
         if kind in ("IntList", "TensorList"):

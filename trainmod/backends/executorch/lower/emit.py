@@ -12,27 +12,16 @@ from trainmod.backends.executorch.format import ours, schema, weight_names
 from trainmod.backends.executorch.format.container import Pte
 from trainmod.backends.executorch.lower import kernels, memory, xnnpack
 from trainmod.backends.executorch.lower import own_primitives as own
+from trainmod.backends.executorch.lower.assembler import Assembler
 from trainmod.backends.executorch.lower.kernels import Item, Kernel
 from trainmod.backends.executorch.lower.memory import Place
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.backends.executorch.lower.xnnpack import Node
-from trainmod.extents import Extent
 from trainmod.io.flatbuffer import Table
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
-
-_SIZE_OPERATORS = {
-    "+": "add",
-    "*": "mul",
-    "//": "floordiv",
-    "%": "mod",
-    "max": "sym_max",
-    "min": "sym_min",
-}
-_SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
-_EVERY_OUTPUT = -1
 
 
 class Store:
@@ -98,13 +87,8 @@ class Emitter:
         fixed: Mapping[Value, Place],
     ) -> None:
         self._store, self._sizes = store, sizes
-        self._values: list[Table] = []
-        self._instructions: list[Table] = []
-        self._operators: dict[str, int] = {}
-        self._delegates: list[Table] = []
+        self._code = Assembler()
         self._known: dict[Hashable, int] = {}
-        # For each instruction, a bit for each result that needs it.
-        self.serves: list[int] = []
 
         steps, results = memory.schedule(inputs, graph), graph.results
         calls = choose_calls(steps, sizes)
@@ -123,31 +107,26 @@ class Emitter:
 
     def plan(self, name: str, outputs: Sequence[int]) -> Table:
         """Build the plan of all that has been emitted."""
-        operators = []
-        for operator in self._operators:
-            base, _, overload = operator.partition(".")
-            operators.append({"name": base, "overload": overload})
-        return ours.make_plan(
-            name,
-            self._values,
-            self._inputs,
-            outputs,
-            self._instructions,
-            operators,
-            self._delegates,
-        )
+        return self._code.plan(name, self._inputs, outputs)
+
+    @property
+    def serves(self) -> list[int]:
+        """For each instruction, a bit for each result that needs it."""
+        return self._code.serves
 
     def update(self, fqn: str, value: Value) -> None:
         """Overwrite a buffer, once all that could fail or read it has run."""
         buffer = self.state(fqn)
-        self._emit("aten::copy_", [buffer, self.tensor(value), self._argument(False), buffer])
+        self._code.call("aten::copy_", [buffer, self.tensor(value), self._argument(False), buffer])
 
     def state(self, fqn: str) -> int:
         """The index among the plan's values of a weight or buffer."""
         if ("state", fqn) not in self._known:
             array, (index, offset) = self._store.state[fqn], self._store.slots[fqn]
             tensor = _tensor(array.shape, array.dtype, (ours.STATE, offset), fqn)
-            self._known["state", fqn] = self._add("Tensor", tensor | {"data_buffer_idx": index})
+            self._known["state", fqn] = self._code.declare(
+                "Tensor", tensor | {"data_buffer_idx": index}
+            )
         return self._known["state", fqn]
 
     def tensor(self, value: Value) -> int:
@@ -168,7 +147,7 @@ class Emitter:
                 self._declare_weight_under(value)
             tensor = _tensor(shape, value.dtype, place, name) | {"data_buffer_idx": index}
             tensor["shape_dynamism"] = None if static else schema.BOUNDED
-            self._known[key] = self._add("Tensor", tensor)
+            self._known[key] = self._code.declare("Tensor", tensor)
         return self._known[key]
 
     def _declare_weight_under(self, view: Value) -> None:
@@ -177,26 +156,15 @@ class Emitter:
             view = view.inputs[0]
         self.state(view["name"])
 
-    def _add(self, kind: str, value: Table) -> int:
-        self._values.append({"val": (kind, value)})
-        return len(self._values) - 1
-
     def _argument(self, argument: Any) -> int:
         if isinstance(argument, Value):
             return self.tensor(argument)
         if isinstance(argument, tuple | list):
             kind = "IntList" if isinstance(argument, tuple) else "TensorList"
-            fields: Table = {"items": tuple(map(self._argument, argument))}
-        elif argument is None:
-            kind, fields = "Null", {}
-        elif type(argument) in _SCALARS:
-            kind, fields = _SCALARS[type(argument)], {"value": argument}
-        else:
-            return self._extent(dims.to_extent(dims.dim(argument)))
-        key = kind, repr(fields)
-        if key not in self._known:
-            self._known[key] = self._add(kind, fields)
-        return self._known[key]
+            return self._code.list_of(kind, [*map(self._argument, argument)])
+        if argument is None or type(argument) in (bool, int, float, str):
+            return self._code.literal(argument)
+        return self._code.extent(dims.to_extent(dims.dim(argument)))
 
     def _read_symbols(self, inputs: Sequence[Value]) -> None:
         """Emit the instructions that read each dynamic size from the inputs."""
@@ -204,26 +172,7 @@ class Emitter:
             for axis, size in enumerate(x.shape):
                 symbol = dims.to_extent(size)
                 if isinstance(symbol, str):
-                    if ("size", symbol) not in self._known:
-                        bound = {"value": self._sizes.bound(size)}
-                        self._known["size", symbol] = self._add("Int", bound)
-                    args = [self.tensor(x), self._argument(axis), self._known["size", symbol]]
-                    self._emit("aten::sym_size.int", args)
-
-    def _extent(self, extent: Extent) -> int:
-        if isinstance(extent, int):
-            return self._argument(extent)
-        if isinstance(extent, tuple) and ("size", extent) not in self._known:
-            operation, left, right = extent
-            operands = [self._extent(left), self._extent(right)]
-            self._known["size", extent] = result = self._add("Int", {"value": 0})
-            self._emit(f"executorch_prim::{_SIZE_OPERATORS[operation]}.Scalar", [*operands, result])
-        return self._known["size", extent]
-
-    def _emit(self, operator: str, args: list[int], serves: int = _EVERY_OUTPUT) -> None:
-        index = self._operators.setdefault(operator, len(self._operators))
-        self._instructions.append({"instr_args": ("KernelCall", {"index": index, "args": args})})
-        self.serves.append(serves)
+                    self._code.read_symbol(symbol, self.tensor(x), axis)
 
     def _call_kernel(self, kernel: Kernel, value: Value, serves: int) -> None:
         args = [
@@ -231,15 +180,15 @@ class Emitter:
             for x in (*kernel.args, value)
         ]
         if "::" in kernel.name:
-            self._emit(kernel.name, args, serves)
+            self._code.call(kernel.name, args, serves)
             return
         # An ATen kernel also takes a place for what it returns.
         returned = [value.inputs[1], value] if value.op is own.TOPK_INTO else value
-        self._emit(f"aten::{kernel.name}", [*args, self._argument(returned)], serves)
+        self._code.call(f"aten::{kernel.name}", [*args, self._argument(returned)], serves)
 
     def _item(self, scalar: Value, serves: int) -> int:
-        number = self._add("Int", {"value": 0})
-        self._emit("aten::_local_scalar_dense", [self.tensor(scalar), number], serves)
+        number = self._code.variable()
+        self._code.call("aten::_local_scalar_dense", [self.tensor(scalar), number], serves)
         return number
 
     def _call_node(self, node: Node, value: Value, serves: int) -> None:
@@ -247,8 +196,7 @@ class Emitter:
         identity = delegate_identity(node, value), keys
         if identity not in self._known:
             index = self._store.payload(xnnpack.payload(node, value, self._sizes.shape, keys))
-            self._known[identity] = len(self._delegates)
-            self._delegates.append(
+            self._known[identity] = self._code.add_delegate(
                 {
                     "id": "XnnpackBackend",
                     "processed": {"location": schema.IN_SEGMENT, "index": index},
@@ -256,9 +204,7 @@ class Emitter:
                 }
             )
         args = [self.tensor(x) for x in (*node.operands, value)]
-        call = {"index": self._known[identity], "args": args}
-        self._instructions.append({"instr_args": ("DelegateCall", call)})
-        self.serves.append(serves)
+        self._code.call_delegate(self._known[identity], args, serves)
 
 
 def _results_served(steps: Sequence[Value], results: Sequence[Value]) -> dict[Value, int]:

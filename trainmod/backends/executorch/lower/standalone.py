@@ -79,15 +79,11 @@ class _PlainEmitter(Emitter):
         """Read each size from its one source, so that the graph can compare the others with it."""
         by_name = {x["name"]: x for x in inputs}
         for symbol, (name, axis) in self._sources.items():
-            size = self._known["size", symbol] = self._add("Int", {"value": 0})
-            self._emit(
-                "aten::sym_size.int", [self.tensor(by_name[name]), self._argument(axis), size]
-            )
+            self._code.read_symbol(symbol, self.tensor(by_name[name]), axis)
 
     def copy_if(self, condition: Value, source: Value, *, into: Value) -> None:
         """Overwrite `into` with `source` if `condition` holds, at no cost if it does not."""
-        after = len(self._instructions) + 2
-        jump = {"cond_value_index": self.tensor(condition), "destination_instruction": after}
-        self._instructions.append({"instr_args": ("JumpFalseCall", jump)})
+        jump = self._code.jump_unless(self.tensor(condition))
         target = self.tensor(into)
-        self._emit("aten::copy_", [target, self.tensor(source), self._argument(False), target])
+        self._code.call("aten::copy_", [target, self.tensor(source), self._argument(False), target])
+        self._code.land(jump)
