@@ -13,7 +13,7 @@ from benchmarks.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.lab import Lab, cache_folder, say
 from benchmarks.process import Limits, MachineFullError, WorkerError
 from benchmarks.race import Schedule
-from benchmarks.workload import MODELS, OPTIONAL_MODELS
+from benchmarks.workload import DEFAULT_MODELS, MODELS, OPTIONAL_MODELS
 
 _CACHE = ROOT / ".bench_cache"
 _SUITES = ("steps", *suites.SUITES)
@@ -41,9 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--models",
-        type=_names(MODELS + OPTIONAL_MODELS, usual=MODELS),
-        default=MODELS,
-        help=f"usual ({','.join(MODELS)}), or any of those and {','.join(OPTIONAL_MODELS)}",
+        type=_names(DEFAULT_MODELS + OPTIONAL_MODELS, usual=MODELS),
+        default=DEFAULT_MODELS,
+        help=f"any of {','.join(DEFAULT_MODELS + OPTIONAL_MODELS)}, or usual for the first seven. "
+        "By default all but the last two",
     )
     add(
         "--contenders",
@@ -97,7 +98,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"{options.reference} does not exist. Pass --reference PATH for a file like "
             "benchmarks/reference/models.py, or leave it out for that one."
         )
-    if "onnxruntime" in options.contenders and not options.stock_python.exists():
+    needs_stock = any(CONTENDERS[name].library == "onnxruntime" for name in options.contenders)
+    if needs_stock and not options.stock_python.exists():
         parser.error(
             f"the onnxruntime contender needs stock onnxruntime, and {options.stock_python} does "
             "not exist. Use `make bench`, which creates it, or pass --stock-python PATH."

@@ -18,7 +18,8 @@ from benchmarks import ROOT, THREADS
 from benchmarks.formatting import number, table
 from benchmarks.lab import Lab, say
 from benchmarks.process import WorkerError
-from benchmarks.race import Schedule, in_turn, summarise
+from benchmarks.race import Schedule, in_turn
+from benchmarks.ratios import paired
 
 PAGES = ROOT / "benchmarks/web"
 CHROMIUM = ROOT / ".venv-chromium/chromium"
@@ -102,10 +103,8 @@ def _rows(browser: Browser, address: str, threads: int, expected: list[float]) -
     def cells(label: str) -> list[str]:
         if label in faults:
             return [faults[label]]
-        pairs = zip(rounds[label], rounds[OURS], strict=True)
-        ratio = statistics.median(theirs / own for theirs, own in pairs)
-        step, spread = statistics.median(rounds[label]), summarise(rounds[label])["spread"]
-        return ["right", number(step), f"±{spread:.0%}", f"{ratio:.2f}"]
+        ratio = "" if label == OURS else f"{paired(rounds[label], rounds[OURS])}"
+        return ["right", number(statistics.median(rounds[label])), ratio]
 
     return [[str(threads), label, *cells(label)] for label in CONTENDERS]
 
@@ -136,5 +135,5 @@ def run(lab: Lab) -> str:
             f"trainmod and {_version('onnxruntime-web-training')} for the recipe, and "
             f"TensorFlow.js {_version('@tensorflow/tfjs')}."
         )
-    header = ["threads", "contender", "losses", "step, ms", "spread", "times ours"]
+    header = ["threads", "contender", "losses", "step, ms", "times ours"]
     return f"{versions}\n\n{table(header, rows, text_columns=3)}"

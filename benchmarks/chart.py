@@ -19,7 +19,7 @@ def _bars(axes: Axes, contenders: dict[str, Any], values: dict[str, tuple[float,
     for row, (name, result) in enumerate(contenders.items()):
         length, text = values.get(name, (0, "fails" if values else ""))
         colour = _OURS if CONTENDERS[name].ours else _PEER
-        filled = result["status"] == "right"
+        filled = result["status"] != "wrong"
         if length:
             axes.barh(row, length, 0.72, color=colour if filled else "white", edgecolor=colour)
         axes.annotate(text, (length, row), (4, 0), textcoords="offset points", va="center")

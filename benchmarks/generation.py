@@ -11,9 +11,9 @@ from benchmarks.formatting import number, table
 from benchmarks.lab import Lab, say
 from benchmarks.process import WorkerError
 from benchmarks.race import in_turn
+from benchmarks.ratios import FEWEST_ROUNDS, paired
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS = 5
 # Each backend and `quantize`.
 EXPORTS = (
     ("onnxruntime", "int8"),
@@ -71,7 +71,7 @@ def run(lab: Lab, model: str | None = None) -> str:
             start(_LLAMA, "llama", "LlamaCpp", None, program=program, path=path)
 
         rates: dict[str, list[dict[str, float]]] = {label: [] for label in workers}
-        for turn in range(ROUNDS):
+        for turn in range(FEWEST_ROUNDS):
             for label in in_turn(list(workers), turn):
                 rates[label].append(workers[label].call("rates"))
 
@@ -82,9 +82,9 @@ def run(lab: Lab, model: str | None = None) -> str:
 
 
 def _figures(own: list[dict[str, float]], baseline: list[dict[str, float]]) -> list[str]:
-    ratios = [a["generated"] / b["generated"] for a, b in zip(own, baseline, strict=False)]
+    made, to_beat = ([rates["generated"] for rates in rounds] for rounds in (own, baseline))
     return [
-        number(statistics.median(rates["generated"] for rates in own)),
-        f"{statistics.median(ratios):.2f}x" if ratios else "",
+        number(statistics.median(made)),
+        f"{paired(made, to_beat)}" if baseline and own is not baseline else "",
         number(statistics.median(rates["prompt"] for rates in own)),
     ]

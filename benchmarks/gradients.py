@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 
 DRAWS = 5
+# What a contender that multiplies integers is held to instead.
+LEAST_COSINE = 0.95
 _NORM_LIMIT = 0.05
 
 
@@ -67,6 +69,14 @@ def verdict(draws: Iterable[Comparison]) -> str | None:
             return draw.fault
         miss = draw.miss
     return f"no draw was right: {miss}"
+
+
+def cosine(found: Mapping[str, np.ndarray], exact: Mapping[str, np.ndarray]) -> float:
+    """Between two sets of gradients, each taken as one vector."""
+    a, b = (
+        np.concatenate([x[name].ravel() for name in exact], dtype=float) for x in (found, exact)
+    )
+    return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
 
 
 def save(folder: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -13,8 +13,8 @@ from benchmarks.formatting import number, table
 from benchmarks.lab import Lab, say
 from benchmarks.process import Worker, WorkerError, megabytes
 from benchmarks.race import in_turn
+from benchmarks.ratios import FEWEST_ROUNDS, paired
 
-ROUNDS = 3
 _CODE = "benchmarks.contenders.language_models"
 _POLL_SECONDS = 0.001
 _CHECKPOINTED = "PyTorch, checkpointed"
@@ -96,20 +96,19 @@ def _rows(lab: Lab, model: str, exports: dict[Export, dict[str, Any]]) -> list[l
             folder = lab.cache / f"{model}-int4" / f"torch-{checkpointed}"
             start(label, folder, None, "PyTorch", model=model, checkpointed=checkpointed)
         times: dict[str, list[float]] = {label: [] for label in workers}
-        for turn in range(ROUNDS):
+        for turn in range(FEWEST_ROUNDS):
             for label in in_turn(list(workers), turn):
                 times[label].append(workers[label].call("step"))
 
     def figures(label: str) -> list[str]:
         if label not in times:
             return [""] * 4
-        pairs = zip(times.get(_CHECKPOINTED, ()), times[label], strict=False)
-        ratios = [theirs / own for theirs, own in pairs]
+        is_compared = _CHECKPOINTED in times and label != _CHECKPOINTED
         return [
             f"{peaks[label]['private']:,.0f}",
             f"{peaks[label]['resident']:,.0f}",
             number(statistics.median(times[label])),
-            f"{statistics.median(ratios):.2f}x" if ratios else "",
+            f"{paired(times[_CHECKPOINTED], times[label])}" if is_compared else "",
         ]
 
     return [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import math
 import sys
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks import gradients
+from benchmarks import arithmetic, gradients
 from benchmarks.reference import large
 from benchmarks.workload import Workload
 
@@ -48,29 +47,6 @@ def _autograd(model: nn.Module, batch: tuple[Tensor, ...]) -> dict[str, np.ndarr
     return {name: gradient.numpy() for name, gradient in zip(weights, found, strict=True)}
 
 
-def _convolution_backward_flops(
-    grad_shape: torch.Size, _input: torch.Size, weight: torch.Size, *rest: Any, **_: Any
-) -> int:
-    # torch's own formula counts a grouped convolution's weight gradient as if it were dense.
-    transposed, wanted = rest[4], rest[7]
-    positions = math.prod(_input if transposed else grad_shape)
-    return 2 * positions * math.prod(weight[1:]) * sum(wanted[:2])
-
-
-def count_flops(model: nn.Module, batch: tuple[Tensor, ...]) -> int:
-    """The matrix products and convolutions of a forward and backward pass."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.flop_counter import FlopCounterMode
-
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-    counter = FlopCounterMode(display=False, custom_mapping=formulas)
-    # The counter cannot see inside oneDNN's recurrent layers or the fused attention kernel.
-    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH), counter:
-        loss_of(model(*batch)).backward()
-    model.zero_grad()
-    return counter.get_total_flops()
-
-
 def prepare(workload: dict[str, Any]) -> dict[str, Any]:
     work = Workload(**workload)
     case, wide = build(work), build(work).module.double()
@@ -88,7 +64,7 @@ def prepare(workload: dict[str, Any]) -> dict[str, Any]:
     layers = list(case.module.modules())
     return {
         "allowances": allowances,
-        "flops": count_flops(case.module, batch),
+        "flops": arithmetic.needed_flops(lambda: loss_of(case.module(*batch))),
         "weights": sum(weight.numel() for weight in case.module.parameters()),
         "shapes": {name: list(weight.shape) for name, weight in trained(case.module).items()},
         "has_conv2d": any(isinstance(layer, nn.Conv2d) for layer in layers),

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
-import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import chart, targets
 from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.figures import Figures, NoRivalError, UnusableError
 from benchmarks.formatting import number, table
-from benchmarks.workload import MODELS, OPTIONAL_MODELS
+from benchmarks.workload import DEFAULT_MODELS, GROWTH, GROWTH_MODELS, OPTIONAL_MODELS, SMALLER
 
 Results = dict[str, Any]
+# Each row's label, and its figure for a backend.
+Rows = dict[str, Callable[[str], object]]
 _LIBRARIES = {
     "torch": "PyTorch",
     "onnxruntime": "ONNX Runtime",
@@ -22,32 +26,35 @@ _LIBRARIES = {
 
 
 def models(results: Results) -> dict[str, Any]:
-    """The measured models in their usual order, without the enlarged batches."""
+    """The measured models in their usual order, without their other sizes."""
     measured = results["models"]
-    return {name: measured[name] for name in MODELS + OPTIONAL_MODELS if name in measured}
+    return {name: measured[name] for name in DEFAULT_MODELS + OPTIONAL_MODELS if name in measured}
 
 
 def _machine(results: Results) -> str:
+    def peak(library: str) -> str:
+        peaks = [measured["peaks"][library] for measured in results["models"].values()]
+        return f"{min(peaks):.0f} to {max(peaks):.0f}"
+
     machine = results["machine"]
     peaks = "; ".join(
-        f"{_LIBRARIES[library]} {peak['version']}, {peak['gflops']:.0f}"
-        for library, peak in results["peaks"].items()
+        f"{_LIBRARIES[library]} {version}, {peak(library)}"
+        for library, version in results["libraries"].items()
     )
     return (
         f"Measured on {results['date']} with {machine['threads']} threads on "
         f"{machine['processor']}, under Python {machine['python']}.\n"
-        f"Each library's matrix-product peak there, in GFLOP/s: {peaks or 'not measured'}."
+        f"Each library's peak in the models' rounds, in GFLOP/s: {peaks or 'not measured'}."
     )
 
 
-def _cells(result: dict[str, Any], flops: int, peak: dict[str, Any] | None) -> list[str]:
+def _cells(result: dict[str, Any], flops: int, peak: float | None) -> list[str]:
     step, alone = result["step"], result["forward_backward"]
     gflops = flops / alone["seconds"] / 1e9
     return [
         number(step["seconds"] * 1e3),
-        f"±{step['spread']:.0%}",
         number(alone["seconds"] * 1e3),
-        f"{gflops:.0f}" + (f" ({gflops / peak['gflops']:.0%})" if peak else ""),
+        f"{gflops:.0f}" + (f" ({gflops / peak:.0%})" if peak else ""),
         f"{result['peak_mb']:,.0f}",
         f"{result['peak_mb'] - result['imports_mb']:,.0f}",
         number(result["first_step_seconds"]),
@@ -64,13 +71,14 @@ def _steps(results: Results) -> str:
             entry = CONTENDERS[name]
             row = ["" if index else f"`{model}`", entry.label, result["status"]]
             if result["status"] != "failed":
-                row += _cells(result, measured["flops"], results["peaks"].get(entry.library))
+                peak = None if entry.approximate else measured["peaks"].get(entry.library)
+                row += _cells(result, measured["flops"], peak)
             if name == best:
                 row[3] = f"**{row[3]}**"
             if name == "compile" and result["status"] != "failed":
                 row[-1] += " (warm cache)"
             rows.append(row)
-    header = ["model", "contender", "gradients", "step, ms", "spread", "forward and backward, ms"]
+    header = ["model", "contender", "gradients", "step, ms", "forward and backward, ms"]
     header += ["GFLOP/s (of peak)", "peak MB", "MB above imports", "first step, s"]
     return table(header, rows, text_columns=3)
 
@@ -87,48 +95,71 @@ def _faults(results: Results) -> str:
         f"- {CONTENDERS[name].label} on `{model}`: `{brief(result['reason'])}`"
         for model, measured in results["models"].items()
         for name, result in measured["contenders"].items()
-        if result["status"] != "right"
+        if result["status"] in ("wrong", "failed")
     )
 
 
-def _exports(results: Results) -> str:
-    def cell(result: dict[str, Any]) -> str:
-        if not (export := result.get("export")):
-            return ""
-        seconds, peak = export["seconds"], export["peak_mb"] / 1000
-        return f"{seconds:.0f} s, {peak:.1f} GB, {number(export['size_mb'])} MB"
+def _by_backend(first: str, rows: Rows, caption: str) -> str:
+    """A table with a column for each backend. A row that has no figure is left out."""
 
-    rows = [
-        [f"`{model}`", *(cell(measured["contenders"].get(name, {})) for name in OURS)]
-        for model, measured in models(results).items()
-    ]
-    if not any(any(row[1:]) for row in rows):
-        return ""
-    text = table(["model", *(f"`{name}`" for name in OURS)], rows, text_columns=1)
-    return f"Time, peak memory and the size of what is written.\n\n{text}"
+    def cell(figure: Callable[[str], object], name: str) -> str:
+        try:
+            return f"{figure(name)}"
+        except (KeyError, UnusableError, NoRivalError):
+            return ""
+
+    cells = {label: [cell(figure, name) for name in OURS] for label, figure in rows.items()}
+    filled = [[label, *row] for label, row in cells.items() if any(row)]
+    text = table([first, *(f"`{name}`" for name in OURS)], filled, text_columns=1)
+    return f"{caption}\n\n{text}" if filled else ""
+
+
+def _by_model(results: Results, figure: Callable[[str, str], object]) -> Rows:
+    return {f"`{model}`": partial(figure, model) for model in models(results)}
 
 
 def _against_eager(results: Results) -> str:
-    standings = {name: found for name, found in targets.standings(results).items() if found}
-    if not standings:
-        return ""
+    f = Figures(results)
+    rows = _by_model(results, f.over_eager)
+    rows["geometric mean, `mlp` to `smollm_lora`"] = f.mean_over_eager
+    rows["`smollm_lora`, int8-dynamic"] = lambda name: f.over_eager("smollm_lora", f"{name}-int8")
+    return _by_backend("model", rows, "Each backend's speed, as a multiple of the faster eager's.")
 
-    def cell(name: str, model: str) -> str:
-        if model not in standings[name]:
-            return ""
-        speed, memory = standings[name][model]
-        return f"{speed:.2f}x, {memory:.2f}"
 
-    def mean(name: str) -> str:
-        averaged = MODELS[1:]
-        if not set(averaged) <= standings[name].keys():
-            return ""
-        return f"{statistics.geometric_mean(standings[name][m][0] for m in averaged):.2f}x"
+def _against_peers(results: Results) -> str:
+    f = Figures(results)
 
-    rows = [[f"`{model}`", *(cell(name, model) for name in standings)] for model in models(results)]
-    rows.append(["geometric mean, `mlp` to `smollm_lora`", *map(mean, standings)])
-    text = table(["model", *(f"`{name}`" for name in standings)], rows, text_columns=1)
-    return f"Each backend's speed, and its peak memory, as multiples of eager's.\n\n{text}"
+    def figure(model: str, name: str) -> str:
+        ratio = f.over_peers(model, name)
+        return f"**{ratio}**" if ratio.wins else f"{ratio}"
+
+    caption = "The same against the fastest peer whose gradients are right. A win is in bold."
+    return _by_backend("model", _by_model(results, figure), caption)
+
+
+def _growth(results: Results) -> str:
+    f = Figures(results)
+
+    def row(larger: str, smaller: str, part: str = "step") -> Callable[[str], str]:
+        return lambda name: f"{f.growth(larger, smaller, name, part):.1f}"
+
+    rows: Rows = {f"`{m}`, ten times the batch": row(f"{m}-x{GROWTH}", m) for m in GROWTH_MODELS}
+    rows["`lstm_long`, ten times the steps"] = row("lstm_long", SMALLER["lstm_long"])
+    rows["`large_table`, a hundred times the rows; forward and backward"] = row(
+        "large_table", SMALLER["large_table"], "forward_backward"
+    )
+    return _by_backend("case", rows, "A step's time, as a multiple of the smaller case's.")
+
+
+def _exports(results: Results) -> str:
+    def figure(model: str, name: str) -> str:
+        export = Figures(results).of(model, name)["export"]
+        seconds, peak = export["seconds"], export["peak_mb"] / 1000
+        return f"{seconds:.0f} s, {peak:.1f} GB, {number(export['size_mb'])} MB"
+
+    rows = _by_model(results, figure)
+    rows[f"`{SMALLER['lstm_long']}`"] = partial(figure, SMALLER["lstm_long"])
+    return _by_backend("model", rows, "Time, peak memory and the size of what is written.")
 
 
 def verdicts(results: Results) -> str:
@@ -145,6 +176,8 @@ def verdicts(results: Results) -> str:
 def markdown(results: Results, picture: str | None = None) -> str:
     sections = {
         "Against eager": _against_eager(results),
+        "Against the fastest peer": _against_peers(results),
+        "Growth": _growth(results),
         "Steps": _steps(results),
         "Failures and wrong gradients": _faults(results),
         "Export": _exports(results),

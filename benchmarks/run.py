@@ -12,13 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import THREADS, probes
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.lab import Lab
-from benchmarks.race import Result, Schedule, race
-from benchmarks.targets import GROWTH, GROWTH_MODELS, LARGE_MODELS
-from benchmarks.workload import OPTIONAL_MODELS, Workload
+from benchmarks.probes.peaks import multipliers
+from benchmarks.race import Key, Result, Schedule, race
+from benchmarks.workload import (
+    GROWTH,
+    GROWTH_MODELS,
+    LARGE_MODELS,
+    OPTIONAL_MODELS,
+    SMALLER,
+    Workload,
+)
 
-Exports = dict[tuple[Workload, str], Result]
+Exports = dict[Key, Result]
 
 
 def _processor() -> str:
@@ -31,16 +38,28 @@ def _processor() -> str:
     return f"{info.get('model name', 'a processor')} ({', '.join(details) or platform.machine()})"
 
 
+def _enters(name: str, work: Workload) -> bool:
+    if name == "eager-channels-last":
+        return work.facts()["has_conv2d"]
+    only = CONTENDERS[name].models
+    return only is None or work.model in only
+
+
+def _other_size(lab: Lab, model: str) -> Workload | None:
+    """What the model's growth is measured against."""
+    if model in GROWTH_MODELS:
+        return lab.workload(model, GROWTH)
+    return lab.workload(SMALLER[model]) if model in SMALLER else None
+
+
 def _prepare_model(lab: Lab, model: str, contenders: Sequence[str], extras: bool) -> Exports:
     work = lab.workload(model)
     lab.prepare_oracle(work)
-    layouts = work.facts()["has_conv2d"]
-    entries = [(work, name) for name in contenders if layouts or name != "eager-channels-last"]
-    ours = [name for name in contenders if CONTENDERS[name].ours]
-    if extras and ours and model in GROWTH_MODELS:
-        grown = lab.workload(model, GROWTH)
-        lab.prepare_oracle(grown)
-        entries += [(grown, name) for name in ours]
+    entries = [(work, name) for name in contenders if _enters(name, work)]
+    ours = [name for name in contenders if name in OURS]
+    if extras and ours and (other := _other_size(lab, model)):
+        lab.prepare_oracle(other)
+        entries += [(other, name) for name in ours]
     return {entry: lab.export(*entry) for entry in entries}
 
 
@@ -64,28 +83,29 @@ def measure(
 ) -> dict[str, Any]:
     """Write `output` after each model, so that an interrupted run keeps what it has."""
     results: dict[str, Any] = {
-        "version": 1,
+        "version": 2,
         "date": datetime.date.today().isoformat(),
         "machine": {
             "processor": _processor(),
             "threads": min(THREADS, len(os.sched_getaffinity(0))),
             "python": platform.python_version(),
         },
-        "peaks": {},
         "models": {},
         "optimizer": {},
     }
     output.parent.mkdir(parents=True, exist_ok=True)
     names = [name for entries in exports.values() for _, name in entries]
-    if extras:
-        libraries = dict.fromkeys(CONTENDERS[name].library for name in names)
-        results["peaks"] = probes.matrix_peaks(lab, libraries)
     any_ours = any(CONTENDERS[name].ours for name in names)
-    for model, entries in exports.items():
-        for (work, name), result in race(lab, entries, schedule, extras).items():
-            empty = {"flops": work.facts()["flops"], "contenders": {}}
-            results["models"].setdefault(work.name, empty)["contenders"][name] = result
-        if extras and any_ours and model in probes.OPTIMIZER_MODELS:
-            results["optimizer"][model] = probes.optimizer_alone(lab, lab.workload(model), schedule)
-        output.write_text(json.dumps(results, indent=1) + "\n")
+    libraries = dict.fromkeys(CONTENDERS[name].library for name in names if extras)
+    with multipliers(lab, libraries) as workers:
+        results["libraries"] = {name: worker.call("version") for name, worker in workers.items()}
+        for model, entries in exports.items():
+            found, peaks = race(lab, entries, workers, schedule, extras)
+            for (work, name), result in found.items():
+                empty = {"flops": work.facts()["flops"], "peaks": peaks, "contenders": {}}
+                results["models"].setdefault(work.name, empty)["contenders"][name] = result
+            if extras and any_ours and model in probes.OPTIMIZER_MODELS:
+                work = lab.workload(model)
+                results["optimizer"][model] = probes.optimizer_alone(lab, work, schedule)
+            output.write_text(json.dumps(results, indent=1) + "\n")
     return results

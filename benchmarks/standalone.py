@@ -10,6 +10,7 @@ from benchmarks.formatting import number, table
 from benchmarks.lab import Lab, say
 from benchmarks.process import WorkerError
 from benchmarks.race import Schedule, in_turn
+from benchmarks.ratios import paired
 from benchmarks.workload import Workload
 
 MODELS = ("cnn", "mobilenet_v2", "smollm_lora")
@@ -19,8 +20,8 @@ _CODE = "benchmarks.contenders.standalone"
 _LOOPS = ("PythonLoop", "AppLoop")
 
 
-def measure(lab: Lab, work: Workload, backend: str, schedule: Schedule) -> dict[str, float]:
-    """The median seconds of each loop's step, and the median of their ratio within a round."""
+def measure(lab: Lab, work: Workload, backend: str, schedule: Schedule) -> tuple[list[float], ...]:
+    """The seconds of a step in each round: the Python loop's, and the app's."""
     folder = work.folder / f"standalone-{backend}"
     arguments = {"workload": asdict(work), "backend": backend, "target": folder}
     record = lab.prepared(folder, f"{_CODE}:export", fresh=not lab.keep_exports, **arguments)
@@ -39,12 +40,7 @@ def measure(lab: Lab, work: Workload, backend: str, schedule: Schedule) -> dict[
         for turn in range(schedule.rounds):
             for loop in in_turn(_LOOPS, turn):
                 rounds[loop].append(workers[loop].call("round", seconds=schedule.seconds))
-    python, app = rounds.values()
-    return {
-        "python": statistics.median(python),
-        "app": statistics.median(app),
-        "ratio": statistics.median(a / p for p, a in zip(python, app, strict=True)),
-    }
+    return tuple(rounds.values())
 
 
 def run(lab: Lab) -> str:
@@ -55,12 +51,13 @@ def run(lab: Lab) -> str:
         lab.prepare_oracle(work)
         for backend in BACKENDS:
             try:
-                found = measure(lab, work, backend, Schedule())
+                python, app = measure(lab, work, backend, Schedule())
             except WorkerError as error:
                 rows.append([f"`{model}`", backend, "", "", "", f"failed: {error}"])
                 continue
-            times = [number(1000 * found[loop]) for loop in ("python", "app")]
-            verdict = "met" if found["ratio"] <= TARGET else "missed"
-            rows.append([f"`{model}`", backend, *times, f"{found['ratio']:.2f}", verdict])
+            times = [number(1000 * statistics.median(rounds)) for rounds in (python, app)]
+            ratio = paired(app, python)
+            verdict = "met" if ratio.value <= TARGET else "missed"
+            rows.append([f"`{model}`", backend, *times, f"{ratio}", verdict])
     header = ["model", "runtime", "Python loop, ms", "standalone, ms", "ratio", f"at most {TARGET}"]
     return table(header, rows, text_columns=2)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import statistics
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from benchmarks.contenders import OURS, PEERS
+from benchmarks.contenders import OURS
+from benchmarks.figures import Figures, NoRivalError, UnusableError
 from benchmarks.probes import OPTIMIZER_MODELS
 from benchmarks.race import DRIFT_MODELS, DRIFT_STEPS
-from benchmarks.workload import MODELS
+from benchmarks.ratios import Ratio
+from benchmarks.workload import GROWTH, GROWTH_MODELS, LARGE_MODELS, MODELS, SMALLER
 
-LARGE_MODELS = ("minilm", "smollm_lora")
-GROWTH_MODELS = ("mlp", "cnn")
-GROWTH = 10
+_Figure = TypeVar("_Figure", float, Ratio)
 _BUT_XOR = MODELS[1:]
+_MEANS = {"onnxruntime": 2, "executorch": 2.2}
 _FLAT_MB = 1
 
 
@@ -29,70 +28,13 @@ class Target:
     status: str  # "met", "missed" or "not measured"
 
 
-class _Unusable(Exception):
-    """A backend of ours failed or was wrong, which misses every target that needs it."""
-
-
-class _NoRival(Exception):
-    """The peer to beat could not train this model at all."""
-
-
-class Figures:
-    """Reads the results. A KeyError means that the run left something out."""
-
-    def __init__(self, results: dict[str, Any]) -> None:
-        self.results = results
-
-    def of(self, model: str, name: str) -> dict[str, Any]:
-        result = self.results["models"][model]["contenders"][name]
-        if name in OURS and result["status"] != "right":
-            raise _Unusable(result["status"])
-        if result["status"] == "failed":
-            raise _NoRival
-        return result
-
-    def step(self, model: str, name: str) -> float:
-        return self.of(model, name)["step"]["seconds"]
-
-    def fastest(self, model: str, names: Iterable[str]) -> float:
-        """The shortest step of those contenders whose gradients are right."""
-        contenders = self.results["models"][model]["contenders"]
-        ran = [contenders[name] for name in names if name in contenders]
-        if not ran:
-            raise KeyError(model)
-        times = [result["step"]["seconds"] for result in ran if result["status"] == "right"]
-        if not times:
-            raise _Unusable("none right") if set(names) <= set(OURS) else _NoRival
-        return min(times)
-
-    def eager(self, model: str) -> float:
-        return self.fastest(model, ("eager", "eager-channels-last"))
-
-    def over_eager(self, model: str, names: Iterable[str] = OURS) -> float:
-        return self.eager(model) / self.fastest(model, names)
-
-    def mean_over_eager(self, names: Iterable[str]) -> float:
-        return statistics.geometric_mean(self.over_eager(model, names) for model in _BUT_XOR)
-
-    def above_imports(self, model: str, name: str) -> float:
-        result = self.of(model, name)
-        return result["peak_mb"] - result["imports_mb"]
-
-    def overhead(self, name: str) -> float:
-        return self.of("xor", name)["overhead"]["above"] * 1e6
-
-    def adamw(self, model: str) -> float:
-        times = self.results["optimizer"][model]
-        return times["torch"]["seconds"] / times["trainmod"]["seconds"]
-
-
 def _judge(
     what: str,
     goal: str,
     cases: Iterable[str],
-    measure: Callable[[str], float],
-    holds: Callable[[float], bool],
-    form: str = "{:.2f}x",
+    measure: Callable[[str], _Figure],
+    holds: Callable[[_Figure], bool],
+    form: str = "{:.2f}",
 ) -> Target:
     """A target that must hold in every case. One miss misses it, whatever was left out."""
     cases = list(cases)
@@ -102,9 +44,9 @@ def _judge(
             value = measure(case)
             text = form.format(value) if holds(value) else f"**{form.format(value)}**"
             missed, judged = missed or not holds(value), True
-        except _Unusable as cause:
+        except UnusableError as cause:
             text, missed = f"**{cause}**", True
-        except _NoRival:
+        except NoRivalError:
             text = "the peer fails"
         except KeyError:
             skipped = True
@@ -114,69 +56,65 @@ def _judge(
     return Target(what, goal, ", ".join(parts), status)
 
 
-def _speed(f: Figures) -> Iterator[Target]:
-    def versus(peer: str, ours: str) -> Callable[[str], float]:
-        return lambda model: f.step(model, peer) / f.step(model, ours)
+def _at_least(goal: float) -> Callable[[Ratio], bool]:
+    return lambda ratio: ratio.value >= goal
 
-    what, mean = "Best backend against eager", "as the geometric mean without `xor`"
-    yield _judge(what, f"1.5x {mean}", [""], lambda _: f.mean_over_eager(OURS), lambda x: x >= 1.5)
-    yield _judge(what, "4x on `xor`", ["xor"], f.over_eager, lambda x: x >= 4)
-    yield _judge(what, "slower on none", MODELS, f.over_eager, lambda x: x >= 1)
-    yield _judge(
-        "Best backend against the fastest correct peer",
-        "ahead on each",
-        MODELS,
-        lambda model: f.fastest(model, PEERS) / f.fastest(model, OURS),
-        lambda x: x > 1,
-    )
-    yield _judge(
-        "`onnxruntime-training` against ONNX Runtime's recipe",
-        "no slower, `xor` aside",
-        _BUT_XOR,
-        versus("onnxruntime-recipe", "onnxruntime-training"),
-        lambda x: x >= 1,
-    )
-    what, ratio = (
-        "`executorch` against ExecuTorch's recipe",
-        versus("executorch-recipe", "executorch"),
-    )
-    yield _judge(what, "20x", ("mlp", "cnn"), ratio, lambda x: x >= 20, "{:.1f}x")
-    yield _judge(what, "50x", ("mlp", "cnn", "mobilenet_v2"), ratio, lambda x: x >= 50, "{:.1f}x")
-    yield _judge(what, "5x on `lstm_state`", ["lstm_state"], ratio, lambda x: x >= 5, "{:.1f}x")
-    yield _judge(
-        "`executorch` against eager",
-        f"1x {mean}",
-        [""],
-        lambda _: f.mean_over_eager(["executorch"]),
-        lambda x: x >= 1,
-    )
-    yield _judge(
-        "Whole step on `xor` above the bare runtime call",
-        "under 15 µs",
-        OURS,
-        f.overhead,
-        lambda x: x < 15,
-        "{:.1f} µs",
-    )
+
+def _at_most(goal: float) -> Callable[[Ratio], bool]:
+    return lambda ratio: ratio.value <= goal
+
+
+def _against_eager(f: Figures) -> Iterator[Target]:
+    for name, mean in _MEANS.items():
+        what, each = f"`{name}` against eager", functools.partial(f.over_eager, name=name)
+        goal = f"{mean}x as the geometric mean without `xor`"
+        yield _judge(what, goal, [name], f.mean_over_eager, _at_least(mean))
+        yield _judge(what, "1.3x on each", _BUT_XOR, each, _at_least(1.3))
+        yield _judge(what, "4x on `xor`", ["xor"], each, _at_least(4))
+        yield _judge(what, "2x on `lstm_long`", ["lstm_long"], each, _at_least(2))
+    each = functools.partial(f.over_eager, name="onnxruntime-int8")
+    what = "`onnxruntime` with int8-dynamic against eager"
+    yield _judge(what, "2.3x on `smollm_lora`", ["smollm_lora"], each, _at_least(2.3))
+
+
+def _against_peers(f: Figures) -> Iterator[Target]:
+    for name in _MEANS:
+        what = f"`{name}` against the fastest correct peer"
+        each = functools.partial(f.over_peers, name=name)
+        yield _judge(what, "a win on every model", MODELS, each, lambda ratio: ratio.wins)
+    what = "`onnxruntime-training` against ONNX Runtime's recipe"
+    each = functools.partial(f.speed, name="onnxruntime-training", rival="onnxruntime-recipe")
+    yield _judge(what, "no slower, `xor` aside", _BUT_XOR, each, _at_least(1))
+    what = "`executorch` against ExecuTorch's recipe"
+    each = functools.partial(f.speed, name="executorch", rival="executorch-recipe")
+    yield _judge(what, "50x", ("mlp", "cnn", "mobilenet_v2"), each, _at_least(50), "{:.0f}")
+    yield _judge(what, "5x on `lstm_state`", ["lstm_state"], each, _at_least(5), "{:.0f}")
     what = "AdamW alone against PyTorch's fused AdamW"
-    yield _judge(what, "no slower", OPTIMIZER_MODELS, f.adamw, lambda x: x >= 1)
+    yield _judge(what, "no slower", OPTIMIZER_MODELS, f.adamw, _at_least(1))
+    what = "Whole step on `xor` above the bare runtime call"
+    yield _judge(what, "under 15 µs", OURS, f.overhead, lambda x: x < 15, "{:.1f} µs")
 
 
 def _memory(f: Figures) -> Iterator[Target]:
-    def peak(model: str) -> float:
-        return f.of(model, "onnxruntime")["peak_mb"] / f.of(model, "eager")["peak_mb"]
-
+    peak = functools.partial(f.peak_over_eager, name="onnxruntime")
     what = "Peak memory of `onnxruntime` over eager's"
     small = [model for model in MODELS if model not in LARGE_MODELS]
-    yield _judge(what, "at most 0.5", small, peak, lambda x: x <= 0.5, "{:.2f}")
-    yield _judge(what, "at most 0.75", LARGE_MODELS, peak, lambda x: x <= 0.75, "{:.2f}")
+    yield _judge(what, "at most 0.5", small, peak, lambda x: x <= 0.5)
+    yield _judge(what, "at most 0.75", LARGE_MODELS, peak, lambda x: x <= 0.75)
     yield _judge(
         "The same, above each one's size after imports",
         "at most 1",
         MODELS,
         lambda model: f.above_imports(model, "onnxruntime") / f.above_imports(model, "eager"),
         lambda x: x <= 1,
-        "{:.2f}",
+    )
+    yield _judge(
+        "Peak memory of `executorch` on `smollm_lora`",
+        "under 1,000 MB",
+        ["smollm_lora"],
+        lambda model: float(f.of(model, "executorch")["peak_mb"]),
+        lambda x: x < 1000,
+        "{:,.0f} MB",
     )
 
 
@@ -185,32 +123,34 @@ def _growth(f: Figures, name: str) -> Iterator[Target]:
         f"Time of ten times the batch, `{name}`",
         "at most 11x",
         GROWTH_MODELS,
-        lambda model: f.step(f"{model}-x{GROWTH}", name) / f.step(model, name),
-        lambda x: x <= 11,
-        "{:.1f}x",
+        lambda model: f.growth(f"{model}-x{GROWTH}", model, name),
+        _at_most(11),
+        "{:.1f}",
     )
+    yield _judge(
+        f"Forward and backward with a hundred times the table's rows, `{name}`",
+        "at most 10x",
+        ["large_table"],
+        lambda model: f.growth(model, SMALLER[model], name, "forward_backward"),
+        _at_most(10),
+        "{:.1f}",
+    )
+    export = functools.partial(f.export_growth, "lstm_long", SMALLER["lstm_long"], name)
+    what = f"Export of ten times the sequence, `{name}`"
+    # An export is timed once, beside another, so its time gets more room than its size.
+    yield _judge(what, "at most 1.5x the time", ["seconds"], export, lambda x: x <= 1.5)
+    yield _judge(what, "at most 1.05x the size", ["size_mb"], export, lambda x: x <= 1.05)
     yield _judge(
         f"Memory gained over {DRIFT_STEPS:,} steps, `{name}`",
         f"under {_FLAT_MB} MB",
         DRIFT_MODELS,
-        lambda model: f.of(model, name)["drift_mb"],
+        lambda model: float(f.of(model, name)["drift_mb"]),
         lambda x: x < _FLAT_MB,
         "{:.2f} MB",
     )
 
 
-def standings(results: dict[str, Any]) -> dict[str, dict[str, tuple[float, float]]]:
-    """By backend and model: its speed, and its peak memory, as multiples of eager's."""
-    figures = Figures(results)
-    found: dict[str, dict[str, tuple[float, float]]] = {name: {} for name in OURS}
-    for name, model in itertools.product(OURS, results["models"]):
-        with contextlib.suppress(KeyError, _Unusable, _NoRival):
-            memory = figures.of(model, name)["peak_mb"] / figures.of(model, "eager")["peak_mb"]
-            found[name][model] = figures.over_eager(model, [name]), memory
-    return found
-
-
 def judge(results: dict[str, Any]) -> list[Target]:
     figures = Figures(results)
     growth = (target for name in OURS for target in _growth(figures, name))
-    return [*_speed(figures), *_memory(figures), *growth]
+    return [*_against_eager(figures), *_against_peers(figures), *_memory(figures), *growth]

@@ -12,8 +12,15 @@ import numpy as np
 Batch = tuple[np.ndarray, ...]
 
 MODELS = ("xor", "mlp", "cnn", "mobilenet_v2", "lstm_state", "minilm", "smollm_lora")
-# Those of reference/large.py, which run only when they are asked for.
-OPTIONAL_MODELS = ("qwen_lora", "smollm_long", "lstm_long", "large_table")
+# Two of reference/large.py, each with a smaller one that runs in the same rounds.
+SMALLER = {"lstm_long": "lstm_240", "large_table": "table_10k"}
+DEFAULT_MODELS = (*MODELS, *SMALLER)
+# The others there, which run only when they are asked for.
+OPTIONAL_MODELS = ("qwen_lora", "smollm_long")
+LARGE_MODELS = ("minilm", "smollm_lora")
+# These also run with a batch that is so many times their own.
+GROWTH_MODELS = ("mlp", "cnn")
+GROWTH = 10
 
 
 @dataclass(frozen=True)

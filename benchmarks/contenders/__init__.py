@@ -10,16 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workload import Batch, Workload
+from benchmarks.workload import MODELS, Batch, Workload
 
 
 @dataclass(frozen=True)
 class Entry:
     label: str
     code: str
-    library: str  # whose matrix-product peak it is held against
+    library: str  # whose matrix products it runs on
     exports: bool = True
     ours: bool = False
+    # Whether it multiplies integers, so that its gradients are only near the true ones.
+    approximate: bool = False
+    # The only models that it enters.
+    models: tuple[str, ...] | None = None
+
+
+def _int8(backend: str, code: str, library: str) -> Entry:
+    label = f"trainmod {backend}, int8-dynamic"
+    return Entry(label, code, library, ours=True, approximate=True, models=("smollm_lora",))
 
 
 CONTENDERS = {
@@ -28,17 +37,22 @@ CONTENDERS = {
         "trainmod onnxruntime-training", "ours:OnnxTraining", "onnxruntime-training", ours=True
     ),
     "executorch": Entry("trainmod executorch", "ours:ExecuTorch", "xnnpack", ours=True),
+    "onnxruntime-int8": _int8("onnxruntime", "ours:OnnxInt8", "onnxruntime"),
+    "executorch-int8": _int8("executorch", "ours:ExecuTorchInt8", "xnnpack"),
     "eager": Entry("PyTorch eager", "pytorch:Eager", "torch", exports=False),
     "eager-channels-last": Entry(
         "PyTorch eager, channels last", "pytorch:ChannelsLast", "torch", exports=False
     ),
     "compile": Entry("torch.compile", "pytorch:Compiled", "torch"),
-    "executorch-recipe": Entry("ExecuTorch's recipe", "executorch_recipe:Recipe", "xnnpack"),
+    # It unrolls a sequence, and its kernels are slow, so it is kept from the large models.
+    "executorch-recipe": Entry(
+        "ExecuTorch's recipe", "executorch_recipe:Recipe", "xnnpack", models=MODELS
+    ),
     "onnxruntime-recipe": Entry(
         "ONNX Runtime's recipe", "onnxruntime_recipe:Recipe", "onnxruntime-training"
     ),
 }
-OURS = tuple(name for name, entry in CONTENDERS.items() if entry.ours)
+OURS = tuple(name for name, entry in CONTENDERS.items() if entry.ours and not entry.approximate)
 PEERS = tuple(name for name, entry in CONTENDERS.items() if not entry.ours)
 
 

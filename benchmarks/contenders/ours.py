@@ -18,6 +18,7 @@ from benchmarks.contenders import Contender, forbid_torch
 class Ours(Contender):
     backend: str
     file_name: str
+    quantize: str | None = None
 
     @property
     def artifact(self) -> Path:
@@ -26,8 +27,8 @@ class Ours(Contender):
     def export(self) -> None:
         from benchmarks import oracle
 
-        model = oracle.build(self.workload).module
-        trainmod.export(model, oracle.example(self.workload), self.artifact, backend=self.backend)
+        model, example = oracle.build(self.workload).module, oracle.example(self.workload)
+        trainmod.export(model, example, self.artifact, backend=self.backend, quantize=self.quantize)
 
     def load(self) -> None:
         self.module = trainmod.load(self.artifact, backend=self.backend, threads=THREADS)
@@ -67,3 +68,11 @@ class ExecuTorch(Ours):
     def import_libraries(self) -> None:
         for name in ("torch", "executorch.extension.pybindings._portable_lib", "trainmod.optim"):
             importlib.import_module(name)
+
+
+class OnnxInt8(Onnx):
+    quantize = "int8-dynamic"
+
+
+class ExecuTorchInt8(ExecuTorch):
+    quantize = "int8-dynamic"

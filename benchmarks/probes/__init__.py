@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,24 +11,6 @@ from benchmarks.race import Schedule, in_turn, summarise
 from benchmarks.workload import Workload
 
 OPTIMIZER_MODELS = ("mlp", "minilm")
-
-
-def matrix_peaks(lab: Lab, libraries: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Each library's version and best GFLOP/s on a float32 matrix product."""
-    peaks = {}
-    for library in libraries:
-        folder = lab.cache / "matmul" / library
-        if library == "xnnpack":
-            lab.prepared(folder, "benchmarks.probes.matmul:export_xnnpack", path=folder / "mm.pte")
-        say(f"measuring {library}'s matrix product")
-        with lab.worker(folder, "run", runtime=library) as worker:
-            try:
-                peaks[library] = worker.call(
-                    "benchmarks.probes.matmul:peak", library=library, path=folder / "mm.pte"
-                )
-            except WorkerError as error:
-                say(f"  failed: {error}")
-    return peaks
 
 
 def optimizer_alone(lab: Lab, work: Workload, schedule: Schedule) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from benchmarks.contenders import forbid_torch
 from benchmarks.timing import median_seconds
 
 SIZE = 1024
+_PRODUCTS_A_TURN = 4
 
 
 def export_xnnpack(path: str) -> None:
@@ -65,13 +65,20 @@ def _onnxruntime(matrix: np.ndarray) -> tuple[str, Callable[[], object]]:
     return onnxruntime.__version__, functools.partial(session.run, None, {"x": matrix})
 
 
-def peak(library: str, path: str) -> dict[str, Any]:
-    matrix = np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)
-    if library == "torch":
-        version, multiply = _torch(matrix)
-    elif library == "xnnpack":
-        version, multiply = _xnnpack(matrix, path)
-    else:
-        version, multiply = _onnxruntime(matrix)
-    best = min(median_seconds(multiply, 0) for _ in range(60))
-    return {"version": version, "gflops": 2 * SIZE**3 / best / 1e9}
+class Product:
+    def __init__(self, library: str, path: str) -> None:
+        matrix = np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)
+        if library == "torch":
+            self._version, self._multiply = _torch(matrix)
+        elif library == "xnnpack":
+            self._version, self._multiply = _xnnpack(matrix, path)
+        else:
+            self._version, self._multiply = _onnxruntime(matrix)
+
+    def version(self) -> str:
+        return self._version
+
+    def gflops(self) -> float:
+        """The best of a few products."""
+        best = min(median_seconds(self._multiply, 0) for _ in range(_PRODUCTS_A_TURN))
+        return 2 * SIZE**3 / best / 1e9

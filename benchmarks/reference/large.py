@@ -36,24 +36,29 @@ def smollm_long() -> Case:
     return llama_lora(layers=30, vocab=49152, length=1024)
 
 
-def lstm_long() -> Case:
-    """`lstm_state` over a hundred times the steps, as audio and sensor windows have."""
-    shapes = ((16, 2400, 8), (1, 16, 64), (1, 16, 64), (16, 1))
+def _lstm(steps: int) -> Case:
+    shapes = ((16, steps, 8), (1, 16, 64), (1, 16, 64), (16, 1))
     return Case(LstmForecaster(), lambda: tuple(torch.randn(s) for s in shapes))
 
 
-def large_table() -> Case:
-    """`recommender` with a million items, of which a batch touches 64."""
+def _table(items: int) -> Case:
     module = Recommender()
-    module.item = nn.Embedding(1_000_000, 16)
+    module.item = nn.Embedding(items, 16)
     return Case(
         module,
-        lambda: (torch.randint(20, (64,)), torch.randint(10**6, (64,)), torch.rand(64).round()),
+        lambda: (torch.randint(20, (64,)), torch.randint(items, (64,)), torch.rand(64).round()),
     )
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    builder.__name__: builder for builder in (qwen_lora, smollm_long, lstm_long, large_table)
+    "qwen_lora": qwen_lora,
+    "smollm_long": smollm_long,
+    # `lstm_state` over a hundred times the steps, as audio and sensor windows have.
+    "lstm_long": lambda: _lstm(2400),
+    "lstm_240": lambda: _lstm(240),
+    # `recommender` with a million items, of which a batch touches 64.
+    "large_table": lambda: _table(1_000_000),
+    "table_10k": lambda: _table(10_000),
 }
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import gradients, report, targets
+from benchmarks import arithmetic, gradients, ratios, report, targets
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
 from benchmarks.lab import Lab
 from benchmarks.process import Limits, Worker, WorkerError
 from benchmarks.race import in_turn, summarise
 from benchmarks.reference import large, models
-from benchmarks.workload import MODELS, OPTIONAL_MODELS
+from benchmarks.workload import MODELS, OPTIONAL_MODELS, SMALLER
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -94,49 +95,94 @@ def test_a_failure_is_cached_until_the_limits_widen(tmp_path):
 
 def test_rounds_alternate_and_are_summarised_by_their_median():
     assert [in_turn("abc", number) for number in (0, 1)] == [list("abc"), list("cba")]
-    summary = summarise([2.0, 9.0, 1.0])
-    assert (summary["seconds"], summary["spread"]) == (2.0, 2.0)
+    assert summarise([2.0, 9.0, 1.0])["seconds"] == 2
+
+
+def test_a_ratio_pairs_the_rounds_so_that_a_slow_spell_cancels():
+    machine = [1, 5, 2, 9, 1, 3, 7]
+    assert ratios.paired([3 * x for x in machine], machine) == ratios.Ratio(3, 3, 3)
+
+
+@pytest.mark.parametrize(("count", "low", "high"), [(6, 1, 6), (9, 2, 8), (21, 6, 16)])
+def test_an_interval_is_the_sign_tests(count, low, high):
+    ratio = ratios.median(range(count, 0, -1))
+    assert (ratio.low, ratio.high) == (low, high)
+
+
+def test_too_few_rounds_win_nothing():
+    assert not ratios.median([5] * (ratios.FEWEST_ROUNDS - 1)).wins
+    assert not ratios.geometric_mean([[5] * 21, [5] * 2]).wins
+    assert f"{ratios.median([5])}" == "5.00x"
+
+
+def test_equal_contenders_seldom_win_and_the_mean_keeps_to_its_interval():
+    noise = np.random.default_rng(0).lognormal(0, 0.3, (1000, 2, 21))
+    assert 0 < sum(ratios.paired(*race).wins for race in noise) <= 25
+    mean = ratios.geometric_mean([list(2 * a / b) for a, b in noise[:6]])
+    assert 1.6 < mean.low < 2 < mean.high < 2.4
+
+
+def test_rows_without_a_gradient_are_no_needed_work():
+    layer, x = torch.nn.Linear(3, 5), torch.ones(8, 3)
+    assert arithmetic.needed_flops(lambda: layer(x).sum()) == 2 * (2 * 8 * 3 * 5)
+    assert arithmetic.needed_flops(lambda: layer(x)[:2].sum()) == 2 * (2 * 2 * 3 * 5)
+    x.requires_grad_()
+    assert arithmetic.needed_flops(lambda: layer(x)[:2].sum()) == 3 * (2 * 2 * 3 * 5)
+
+
+def test_the_cosine_takes_all_gradients_as_one():
+    exact = {"a": np.array([3.0]), "b": np.array([[4.0]])}
+    assert gradients.cosine({**exact, "b": np.zeros((1, 1))}, exact) == pytest.approx(0.6)
 
 
 def measured(seconds, status="right", peak_mb=100):
-    times = summarise([seconds])
+    times = summarise(seconds if isinstance(seconds, list) else [seconds] * 6)
     sizes = {"peak_mb": peak_mb, "imports_mb": 50, "first_step_seconds": 1}
     return {"status": status, "reason": "off", "step": times, "forward_backward": times, **sizes}
 
 
 @pytest.fixture
 def results():
-    def contenders():
-        return {"onnxruntime": measured(1), "eager": measured(2, peak_mb=200)}
+    def model():
+        contenders = {"onnxruntime": measured(1), "eager": measured(2, peak_mb=200)}
+        return {"flops": 1e11, "peaks": {"torch": 100}, "contenders": contenders}
 
     return {
         "date": "2000-01-01",
         "machine": {"processor": "a processor", "threads": 2, "python": "3.11"},
-        "peaks": {"torch": {"version": "2", "gflops": 100}},
-        "models": {name: {"flops": 1e11, "contenders": contenders()} for name in MODELS},
+        "libraries": {"torch": "2"},
+        "models": {name: model() for name in MODELS},
         "optimizer": {},
     }
 
 
 def judged(results, goal):
-    (target,) = [target for target in targets.judge(results) if target.goal.startswith(goal)]
+    """The first target with this goal, which is that of `onnxruntime`."""
+    target = next(target for target in targets.judge(results) if target.goal.startswith(goal))
     return target.status, target.measured
 
 
 def test_the_mean_is_geometric_and_leaves_out_xor(results):
     results["models"]["xor"]["contenders"]["eager"] = measured(1000)
     results["models"]["mlp"]["contenders"]["eager"] = measured(128)
-    assert judged(results, "1.5x") == ("met", "4.00x")
+    assert judged(results, "2x as") == ("met", "4.00x (4.00 to 4.00)")
     results["models"]["cnn"]["contenders"]["eager-channels-last"] = measured(2 / 4096)
-    assert judged(results, "1.5x") == ("missed", "**1.00x**")
+    assert judged(results, "2x as") == ("missed", "**1.00x (1.00 to 1.00)**")
 
 
 def test_only_a_right_peer_has_to_be_beaten(results):
     cnn = results["models"]["cnn"]["contenders"]
     cnn["executorch-recipe"] = measured(0.5, "wrong")
-    assert judged(results, "ahead")[0] == "met"
+    assert judged(results, "a win")[0] == "met"
     cnn["compile"] = measured(0.5)
-    assert judged(results, "ahead")[0] == "missed"
+    assert judged(results, "a win")[0] == "missed"
+
+
+def test_a_lead_whose_interval_reaches_one_is_no_win(results):
+    results["models"]["cnn"]["contenders"]["compile"] = measured([1.5] * 5 + [0.9])
+    status, figures = judged(results, "a win")
+    assert status == "missed"
+    assert "cnn **1.50x (0.90 to 1.50)**" in figures
 
 
 def test_a_wrong_backend_of_ours_wins_nothing(results):
@@ -145,9 +191,9 @@ def test_a_wrong_backend_of_ours_wins_nothing(results):
 
 
 def test_a_target_is_not_met_by_leaving_a_model_out(results):
-    assert judged(results, "slower on none")[0] == judged(results, "at most 0.75")[0] == "met"
+    assert judged(results, "1.3x on each")[0] == judged(results, "at most 0.75")[0] == "met"
     del results["models"]["minilm"]
-    assert judged(results, "slower on none")[0] == "not measured"
+    assert judged(results, "1.3x on each")[0] == "not measured"
     assert judged(results, "at most 0.75")[0] == "not measured"
 
 
@@ -163,15 +209,15 @@ def test_publishing_replaces_only_the_results(results, tmp_path):
     assert page.read_text() == once
     assert once.endswith(manual.partition("<!-- end results -->")[2])
     assert f"{CONTENDERS['executorch-recipe'].label} on `cnn`: `export: no kernel in op.cc`" in once
-    assert "| PyTorch eager | right | 2,000 | ±0% | 2,000 | 50 (50%) | 200 | 150 | 1.00 |" in once
-    assert "| `cnn` | 2.00x, 0.50 |" in once
+    assert "| PyTorch eager | right | 2,000 | 2,000 | 50 (50%) | 200 | 150 | 1.00 |" in once
+    assert "| `cnn` | 2.00x (2.00 to 2.00) |" in once
     assert "Targets" not in once
     assert "smollm_lora" in page.with_suffix(".svg").read_text()
 
 
 def test_every_model_that_can_be_asked_for_is_in_the_repository():
     assert set(MODELS) <= models.CASES.keys()
-    assert set(OPTIONAL_MODELS) == large.CASES.keys()
+    assert {*OPTIONAL_MODELS, *SMALLER, *SMALLER.values()} == large.CASES.keys()
 
 
 @linux
