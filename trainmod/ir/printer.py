@@ -1,4 +1,4 @@
-"""A graph as text, one value a line in the order of its schedule."""
+"""A graph as text, one value a line in the order of its schedule. A loop's body is indented."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainmod.ir.graph import Graph
+from trainmod.ir.loops import SCAN, Body
 from trainmod.ir.value import Value
 
 # The line's type shows these already.
@@ -16,7 +17,11 @@ _MOST_ENTRIES_SHOWN = 8
 
 def format_graph(graph: Graph) -> str:
     numbers = numbered(graph)
-    lines = [format_value(value, numbers) for value in graph]
+    lines = []
+    for value in graph:
+        lines.append(format_value(value, numbers))
+        if value.op is SCAN:
+            lines += [f"    {line}" for line in format_graph(value["body"].graph).splitlines()]
     results = ", ".join(_reference(x, numbers) for x in graph.results)
     return "\n".join([*lines, f"return {results}\n"])
 
@@ -33,6 +38,8 @@ def format_value(value: Value, numbers: Mapping[Value, int]) -> str:
             arguments.append(
                 str(attribute.tolist()) if attribute.size <= _MOST_ENTRIES_SHOWN else "…"
             )
+        elif isinstance(attribute, Body):
+            arguments += [f"carried={attribute.carried}", f"scanned={attribute.scanned}"]
         elif name not in _IN_THE_TYPE and attribute is not None and attribute is not False:
             arguments.append(f"{name}={attribute!r}")
     kind = f"{value.dtype}{list(value.shape)}"

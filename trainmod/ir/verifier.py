@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from trainmod.ir import dims
+from trainmod.ir import dims, loops
+from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
-from trainmod.ir.primitive import TensorType, require
+from trainmod.ir.primitive import TensorType, Typed, require
 from trainmod.ir.printer import format_value, numbered
 from trainmod.ir.value import Value
 
@@ -34,7 +35,7 @@ def verify(graph: Graph, sound: Set[Value] = frozenset()) -> None:
         raise MalformedGraphError("a result is not in the schedule")
 
 
-def example_type(value: Value) -> TensorType:
+def example_type(value: Typed) -> TensorType:
     """The value's type at the sizes that it was traced with."""
     return TensorType(tuple(map(dims.example_of, value.shape)), value.dtype)
 
@@ -50,4 +51,25 @@ def _verify_value(value: Value) -> None:
     # A shape rule compares only fixed sizes, so it is run again with the dynamic ones fixed.
     attrs = dims.with_sizes(value.attrs, dims.example_of)
     expected = op.infer(*map(example_type, value.inputs), **attrs)
-    require(expected == example_type(value), "its shape rule gives {}", expected)
+    require(example_type(expected) == example_type(value), "its shape rule gives {}", expected)
+    reads_loop = [x.op is loops.SCAN for x in value.inputs]
+    if op is loops.RESULT:
+        require(all(reads_loop), "its operand is not a scan")
+        loop = value.inputs[0]
+        expected = loop["body"].result_types(loop["steps"])[value["index"]]
+        require(example_type(expected) == example_type(value), "its scan gives {}", expected)
+    else:
+        require(not any(reads_loop), "only a result may read a scan")
+    if op is loops.SCAN:
+        _verify_body(value["body"])
+
+
+def _verify_body(body: loops.Body) -> None:
+    for x in body.graph:
+        is_foreign = x.op is loops.PARAMETER and x not in body.parameters
+        is_outside = is_foreign or x.op in (prims.INPUT, prims.STATE)
+        require(not is_outside, "its body reads {}, which is not one of its parameters", x)
+    try:
+        verify(body.graph)
+    except MalformedGraphError as error:
+        raise ValueError(f"in its body, {error}") from error

@@ -12,6 +12,7 @@ from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.evaluate import apply
 from trainmod.ir.graph import Graph
+from trainmod.ir.loops import SCAN
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass, has_no_twins
 
@@ -38,6 +39,8 @@ def fold_constants(graph: Graph) -> Graph:
                 weights.add(old)
             return None
         if not old.inputs or not all(x in known for x in old.inputs) or not _is_static(old):
+            return None
+        if old.op is SCAN:  # it is not one array
             return None
         sources = [x for x in old.inputs if x in weights]
         if not _is_worth_storing(old, sources, uses):

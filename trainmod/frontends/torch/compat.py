@@ -34,7 +34,11 @@ from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules import batchnorm, linear_cross_entropy, transformer
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -141,6 +145,10 @@ def fake_tensors(symbols: SymbolTable) -> Iterator[None]:
 
 def no_fake_cache() -> Context:
     return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
+def dispatch_modes() -> list[Any]:
+    return _get_current_dispatch_mode_stack()
 
 
 def no_dispatch_modes() -> Context:
