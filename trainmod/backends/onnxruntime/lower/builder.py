@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 from trainmod.arrays import Array
 from trainmod.extents import Extent
 from trainmod.ir import dims
-from trainmod.ir.value import INT
+from trainmod.ir.value import INT, Value
 
 _ARITHMETIC = {"+": "Add", "*": "Mul", "%": "Mod", "max": "Max", "min": "Min"}
 _DEFAULTS = (("transA", 0), ("transB", 0))
@@ -44,11 +45,19 @@ class Names:
         return self._known[key]
 
 
+def value_info(name: str, shape: dims.Shape, dtype: np.dtype[Any]) -> onnx.ValueInfoProto:
+    sizes = [size if dims.is_static(size) else str(size) for size in shape]
+    return onnx.helper.make_tensor_value_info(
+        name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
+    )
+
+
 class Builder:
     """The nodes of one graph. Each method adds some, and returns the name of their result."""
 
     def __init__(self, names: Names, symbol_sources: Mapping[str, tuple[str, int]]) -> None:
         self.nodes: list[onnx.NodeProto] = []
+        self._outermost = self.nodes
         self.names = names
         self._symbol_sources = symbol_sources
         self._extents: dict[Extent, str] = {}
@@ -63,6 +72,26 @@ class Builder:
         self.nodes.append(
             onnx.helper.make_node(op, list(inputs), outputs, outputs[0], **attributes)
         )
+        return outputs
+
+    def subgraph(self) -> contextlib.AbstractContextManager[list[onnx.NodeProto]]:
+        """Gather the nodes that are added meanwhile, but for those that compute sizes."""
+        return self._adding_to([])
+
+    @contextlib.contextmanager
+    def _adding_to(self, nodes: list[onnx.NodeProto]) -> Iterator[list[onnx.NodeProto]]:
+        before, self.nodes = self.nodes, nodes
+        yield nodes
+        self.nodes = before
+
+    def outputs(self, results: Iterable[Value], lowered: Mapping[Value, str]) -> dict[str, Value]:
+        """Each of a graph's results by its name. An output needs a node and a name of its own."""
+        outputs: dict[str, Value] = {}
+        for value in results:
+            name = lowered[value]
+            if not value.inputs or name in outputs:
+                name = self.node("Identity", name)
+            outputs[name] = value
         return outputs
 
     def top_k(self, x: str, count: dims.Dim, **attributes: Any) -> tuple[str, str]:
@@ -82,8 +111,9 @@ class Builder:
     def vector(self, *sizes: dims.Dim) -> str:
         if dims.is_static(*sizes):
             return self.literal(sizes)
-        parts = [self._extent(dims.to_extent(size)) for size in sizes]
-        return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
+        with self._adding_to(self._outermost):
+            parts = [self._extent(dims.to_extent(size)) for size in sizes]
+            return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
 
     def scalar(self, size: dims.Dim) -> str:
         if dims.is_static(size):

@@ -10,13 +10,13 @@ import onnx
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower import stored
-from trainmod.backends.onnxruntime.lower.builder import Builder, Names
+from trainmod.backends.onnxruntime.lower.builder import Builder, Names, value_info
 from trainmod.backends.onnxruntime.lower.fusions import fuse
+from trainmod.backends.onnxruntime.lower.loops import lower_scan
 from trainmod.backends.onnxruntime.lower.operators import lower_value, product
-from trainmod.ir import dims
+from trainmod.ir import dims, loops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
-from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.plain import PlainModel
 from trainmod.ir.program import JointMethod
@@ -37,19 +37,12 @@ def lower_graph(
     """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
     graph = prepared(graph, in_order=in_order)
     b = Builder(names, method.symbol_sources())
-    lowered = lower_values(b, graph)
-    outputs: dict[str, Value] = {}
-    for value in graph.results:
-        name = lowered[value]
-        # An output needs a node and a name of its own.
-        if not value.inputs or name in outputs:
-            name = b.node("Identity", name)
-        outputs[name] = value
+    outputs = b.outputs(graph.results, lower_values(b, graph, {}))
     read = [value["name"] for value in graph if value.op is prims.STATE]
-    ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
+    ports = [value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
     for fqn in dict.fromkeys([*own_state, *read]):
-        ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
-    results = [_value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
+        ports.append(value_info(fqn, state[fqn].shape, state[fqn].dtype))
+    results = [value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
     return onnx.helper.make_graph(b.nodes, title, ports, results)
 
 
@@ -69,11 +62,15 @@ def _fused_product(value: Value) -> Value | None:
     return stored.node("FusedMatMul", value.inputs, value.shape, FLOAT, domain=MICROSOFT, **flags)
 
 
-def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:
-    """Add the nodes of `graph` in its order, and return the name of each value that has one."""
+def lower_values(b: Builder, graph: Graph, given: Mapping[Value, str]) -> dict[Value, str]:
+    """Add the nodes of `graph` in its order, and return the name of each value that has one.
+
+    `given` names the parameters of a loop's body.
+    """
     sums, splits = _sums_of_products(graph), _splits(graph)
     absorbed = {matmul for matmul, _ in sums.values()}
-    lowered: dict[Value, str] = {}
+    lowered = dict(given)
+    results_of: dict[Value, list[str]] = {}
     for value in graph:
         if value in absorbed or value in lowered:
             continue
@@ -84,16 +81,14 @@ def lower_values(b: Builder, graph: Graph) -> dict[Value, str]:
             parts, axis = splits[value], value["axis"]
             inputs = lowered[value.inputs[0]], b.vector(*(part.shape[axis] for part in parts))
             lowered |= zip(parts, b.nodes_of("Split", inputs, len(parts), axis=axis), strict=True)
+        elif value.op is loops.SCAN:
+            operands = [lowered[x] for x in value.inputs]
+            results_of[value] = lower_scan(b, value, operands, lower_values)
+        elif value.op is loops.RESULT:
+            lowered[value] = results_of[value.inputs[0]][value["index"]]
         else:
             lowered[value] = lower_value(b, value, [lowered[x] for x in value.inputs])
     return lowered
-
-
-def _value_info(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
-    sizes = [size if dims.is_static(size) else str(size) for size in shape]
-    return onnx.helper.make_tensor_value_info(
-        name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
-    )
 
 
 def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
@@ -132,4 +127,4 @@ def _splits(graph: Graph) -> dict[Value, list[Value]]:
 def _is_weight(value: Value) -> bool:
     while value.op is prims.RESHAPE:
         value = value.inputs[0]
-    return not value.inputs and value.op is not prims.INPUT
+    return not value.inputs and value.op not in (prims.INPUT, loops.PARAMETER)

@@ -61,7 +61,7 @@ def lower_with_sizes(job: Job, *, in_order: bool) -> Lowered:
     """Lower `job`. ONNX infers the types of what a primitive makes on the way to its result."""
     b = _SizingBuilder(job)
     graph = prepared(job.graph, in_order=in_order)
-    names = lower_values(b, graph)
+    names = lower_values(b, graph, {})
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
     types |= {name: TensorType(job.largest.shape(x), x.dtype) for x, name in names.items()}
