@@ -73,6 +73,8 @@ class MethodManifest:
     index_ranges: tuple[IndexRange, ...]
     # The messages of the checks that the graphs make of a batch's values.
     checks: tuple[str, ...] = ()
+    # FQNs of the tables whose gradients the file also gives as rows to add to zeros.
+    row_gradients: tuple[str, ...] = ()
 
     @property
     def trims_outputs(self) -> bool:
@@ -278,6 +280,7 @@ def _method(value: object) -> MethodManifest:
         conditions=_list(_extent),
         index_ranges=_list(_index_range),
         checks=_list(_text),
+        row_gradients=_list(_text),
     )
 
 
@@ -300,6 +303,7 @@ def _check_references(manifest: Manifest) -> None:
         _require(bool(_distinct(method.outputs)) == method.trains, "a step trains nothing")
         _require(method.trains or not method.buffers, "an inference method updates a buffer")
         _require(len(set(own)) == len(own) and state.issuperset(own), "unknown or repeated weight")
+        _require(set(method.row_gradients) <= set(method.parameters), "unknown table")
         _require(
             method.needs.keys() == evaluated and evaluated.issuperset(method.inference_outputs),
             "unknown output",
