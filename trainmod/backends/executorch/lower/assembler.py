@@ -6,10 +6,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from trainmod.backends.executorch.format import ours
+from trainmod.errors import ExportError
 from trainmod.extents import Extent
 from trainmod.io.flatbuffer import Table
 
 EVERY_OUTPUT = -1
+# The runtime takes a run of more instructions than this for an endless one, and fails.
+_MOST_RUN = 10_000_000
 
 _SIZE_OPERATORS = {
     "+": "add",
@@ -43,9 +46,17 @@ class Assembler:
         self._delegates: list[Table] = []
         self._literals: dict[Hashable, int] = {}
         self._extents: dict[Extent, int] = {}
+        # How many instructions loops run again, at most.
+        self.repeated = 0
 
     def plan(self, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> Table:
         """Build the plan of all that has been written."""
+        if (count := len(self._sizing) + self.most_run) > _MOST_RUN:
+            raise ExportError(
+                f"the loops over the longest sequence would run {count:,} instructions, but "
+                f"ExecuTorch stops a call after {_MOST_RUN:,}. Export with a shorter sequence or "
+                "a smaller max= for its torch.export.Dim, or with backend='onnxruntime'."
+            )
         operators = []
         for operator in self._operators:
             base, _, overload = operator.partition(".")
@@ -125,6 +136,11 @@ class Assembler:
     def position(self) -> int:
         """Where the next instruction goes."""
         return len(self._code)
+
+    @property
+    def most_run(self) -> int:
+        """How many instructions the code so far runs, at most."""
+        return len(self._code) + self.repeated
 
     def jump_unless(self, condition: int, destination: int = 0, serves: int = EVERY_OUTPUT) -> int:
         """Write a jump, and return its position. A jump ahead gets its destination by `land`."""

@@ -10,7 +10,7 @@ import numpy as np
 from trainmod.arrays import Array
 from trainmod.backends.executorch.format import ours, schema, weight_names
 from trainmod.backends.executorch.format.container import Pte
-from trainmod.backends.executorch.lower import kernels, memory, xnnpack
+from trainmod.backends.executorch.lower import jumps, kernels, loops, memory, xnnpack
 from trainmod.backends.executorch.lower import own_primitives as own
 from trainmod.backends.executorch.lower.assembler import Assembler
 from trainmod.backends.executorch.lower.kernels import Item, Kernel
@@ -89,6 +89,7 @@ class Emitter:
         self._store, self._sizes = store, sizes
         self._code = Assembler()
         self._known: dict[Hashable, int] = {}
+        self._loops: dict[Value, jumps.Loop] = {}
 
         steps, results = memory.schedule(inputs, graph), graph.results
         calls = choose_calls(steps, sizes)
@@ -99,10 +100,14 @@ class Emitter:
         self._inputs = [self.tensor(x) for x in inputs]
         self._read_symbols(inputs)
         serves = _results_served(steps, results)
-        for value, call in calls.items():
-            if isinstance(call, Node):
+        for value in steps:
+            if value.op is own.ENTER:
+                self._enter(value, serves[value])
+            elif value.op is own.REPEAT:
+                self._repeat(value, serves[value])
+            elif isinstance(call := calls.get(value), Node):
                 self._call_node(call, value, serves[value])
-            else:
+            elif call is not None:
                 self._call_kernel(call, value, serves[value])
 
     def plan(self, name: str, outputs: Sequence[int]) -> Table:
@@ -134,7 +139,8 @@ class Emitter:
         if value.op is prims.STATE:
             return self.state(value["name"])
         root, static = memory.origin(value), dims.is_static(*value.shape)
-        static = static and value.op is not prims.TRIM
+        # Each write to a stack makes it end at that entry.
+        static = static and value.op not in (prims.TRIM, own.STACK)
         place, shape = self._places.get(value), self._sizes.shape(value)
         is_stored = root.op is prims.CONSTANT and static
         index = self._store.constant(root["array"]) if is_stored else None
@@ -158,7 +164,7 @@ class Emitter:
 
     def _argument(self, argument: Any) -> int:
         if isinstance(argument, Value):
-            return self.tensor(argument)
+            return self._loops[argument].step if argument in self._loops else self.tensor(argument)
         if isinstance(argument, tuple | list):
             kind = "IntList" if isinstance(argument, tuple) else "TensorList"
             return self._code.list_of(kind, [*map(self._argument, argument)])
@@ -174,10 +180,25 @@ class Emitter:
                 if isinstance(symbol, str):
                     self._code.read_symbol(symbol, self.tensor(x), axis)
 
+    def _enter(self, enter: Value, serves: int) -> None:
+        self._carry(loops.first_state(enter), serves)
+        self._loops[enter] = jumps.Loop(self._code, enter["steps"], enter["reverse"], serves)
+
+    def _repeat(self, repeat: Value, serves: int) -> None:
+        enter = repeat.inputs[0]
+        self._carry(loops.next_state(repeat), serves)
+        self._loops[enter].close(self._sizes.bound(enter["steps"]))
+
+    def _carry(self, state: Sequence[tuple[Value, Value]], serves: int) -> None:
+        """Copy each value to its memory, unless it was computed there."""
+        for target, value in state:
+            if self._places.get(value) != self._places[target]:
+                self._call_kernel(kernels.copy(value), target, serves)
+
     def _call_kernel(self, kernel: Kernel, value: Value, serves: int) -> None:
         args = [
             self._item(x.scalar, serves) if isinstance(x, Item) else self._argument(x)
-            for x in (*kernel.args, value)
+            for x in ((*kernel.args, value) if kernel.has_result else kernel.args)
         ]
         if "::" in kernel.name:
             self._code.call(kernel.name, args, serves)
@@ -230,10 +251,11 @@ def delegate_identity(node: Node, value: Value) -> Hashable:
 
 
 def _computes(value: Value) -> bool:
-    """Whether `value` needs an instruction. A view does only to learn its size."""
-    if value.op in (prims.INPUT, prims.STATE, prims.CONSTANT, own.ASSEMBLE, own.EMPTY):
+    """Whether `value` needs a call. A view or bare memory does only to learn its size."""
+    if value.op in (prims.INPUT, prims.STATE, prims.CONSTANT, own.ASSEMBLE, own.ENTER, own.REPEAT):
         return False
-    return memory.offset_in_input(value) is None or not dims.is_static(*value.shape)
+    is_memory = value.op in (own.EMPTY, own.STACK) or memory.offset_in_input(value) is not None
+    return not is_memory or not dims.is_static(*value.shape)
 
 
 def _tensor(shape: Sequence[int], dtype: Any, place: Place | None, name: str | None) -> Table:

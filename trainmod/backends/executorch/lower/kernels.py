@@ -36,6 +36,8 @@ class Kernel:
     name: str
     args: tuple[Any, ...]
     in_place: bool = False
+    # If not, the call is on `args` alone, and writes to one of them.
+    has_result: bool = True
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,20 @@ _BINARY_KERNELS = {
 
 def choose(value: Value, sizes: Sizes) -> Node | Kernel:
     """Choose what computes `value`."""
-    if value.op is prims.SLICE and offset_in_input(value) is not None:
+    if _is_only_sized(value):
         return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
     node = _required_node(value)
     if node is None and sizes.suits_xnnpack(value):
         node = _faster_node(value)
     return node or _kernel(value)
+
+
+def _is_only_sized(value: Value) -> bool:
+    """Whether `value` is memory that other instructions write."""
+    match value:
+        case Value(own.EMPTY | own.STACK) | Value(own.AFTER, [Value(own.STACK), _]):
+            return True
+    return value.op is prims.SLICE and offset_in_input(value) is not None
 
 
 def _required_node(value: Value) -> Node | None:
@@ -204,7 +214,7 @@ def _kernel(value: Value) -> Kernel:
             return Kernel("gelu.out", (x, "tanh" if attrs["approximate"] else "none"))
         case prims.CLAMP, [x]:
             low, high = (None if math.isinf(end) else end for end in (attrs["low"], attrs["high"]))
-            return _copy(x) if low is None and high is None else Kernel("clamp.out", (x, low, high))
+            return copy(x) if low is None and high is None else Kernel("clamp.out", (x, low, high))
         case (prims.ADD | prims.SUB) as op, [a, b]:
             return Kernel(f"{op}.out", (a, b, 1), in_place=True)
         case op, [a, b] if op in _BINARY_KERNELS:
@@ -214,7 +224,7 @@ def _kernel(value: Value) -> Kernel:
         case prims.CAST, [x]:
             return Kernel("_to_copy.out", (x, False, None))
         case own.COPY, [x]:
-            return _copy(x)
+            return copy(x)
         case prims.SUM | prims.MEAN, [x]:
             name = "sum.IntList_out" if value.op is prims.SUM else "mean.out"
             return Kernel(name, (x, attrs["axes"], True, None))
@@ -230,8 +240,12 @@ def _kernel(value: Value) -> Kernel:
             return Kernel("cumsum.out", (x, attrs["axis"], None))
         case prims.SOFTMAX | prims.LOG_SOFTMAX, [x]:
             return Kernel(f"_{value.op}.out", (x, x.rank - 1, False))
-        case prims.RESHAPE | own.CHECKED, [x, *_]:
+        case prims.RESHAPE | own.AFTER, [x, *_]:
             return Kernel("executorch_prim::et_view.default", (x, value.shape))
+        case own.ENTRY, [x, step]:
+            return Kernel("select_copy.int_out", (x, 0, step))
+        case own.PUT, operands:
+            return Kernel("executorch_prim::et_copy_index.tensor", operands, has_result=False)
         case prims.EXPAND, [x]:
             return Kernel("expand_copy.out", (x, value.shape, False))
         case prims.TRANSPOSE, [x]:
@@ -266,5 +280,5 @@ def _number(x: float, dtype: DType) -> float:
     return bool(x) if dtype == BOOL else int(x)
 
 
-def _copy(x: Value) -> Kernel:
+def copy(x: Value) -> Kernel:
     return Kernel("clone.out", (x, None))

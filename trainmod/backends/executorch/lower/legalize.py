@@ -73,7 +73,7 @@ def _for_kernels(value: Value) -> Value | None:
             # An embedding of no width moves nothing, but fails on an index that is out of range.
             table = Value(own.FILL, shape=(value["size"], 0), dtype=FLOAT, value=0)
             flat = ops.reshape(index, (dims.numel(index.shape),))
-            return Value(own.CHECKED, [index, Value(own.LOOKUP, [table, flat])])
+            return Value(own.AFTER, [index, Value(own.LOOKUP, [table, flat])])
         case prims.TRUNC_DIV, [a, b]:
             # The kernel that truncates goes through float64.
             floor = Value(own.FLOOR_DIVIDE, [a, b])

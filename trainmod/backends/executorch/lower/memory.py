@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainmod.backends.executorch.format.ours import SCRATCH
+from trainmod.backends.executorch.lower import loops
 from trainmod.backends.executorch.lower import own_primitives as own
+from trainmod.backends.executorch.lower.arena import Arena
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
@@ -38,12 +38,12 @@ def is_contiguous(value: Value) -> bool:
 
 def offset_in_input(value: Value) -> int | None:
     """Where `value` starts in its first input, if it is only a view of that."""
-    if value.op in (prims.RESHAPE, own.CHECKED):
+    if value.op in (prims.RESHAPE, own.AFTER):
         return 0
     if value.op is not prims.SLICE:
         return None
     axis, source = value["axis"], value.inputs[0]
-    while source.op in (prims.RESHAPE, own.CHECKED, prims.SLICE):
+    while source.op in (prims.RESHAPE, own.AFTER, prims.SLICE):
         source = source.inputs[0]
     offset: int = dims.dim(value["start"] * dims.numel(value.shape[axis + 1 :]))
     if (
@@ -60,7 +60,7 @@ def offset_in_input(value: Value) -> int | None:
 
 def origin(value: Value) -> Value:
     """The value that `value` is a whole view of, or else itself."""
-    while value.op in (prims.RESHAPE, own.CHECKED):
+    while value.op in (prims.RESHAPE, own.AFTER):
         value = value.inputs[0]
     return value
 
@@ -71,7 +71,7 @@ def schedule(inputs: Sequence[Value], graph: Graph) -> list[Value]:
     for value in graph:
         if value.inputs:
             steps.update(dict.fromkeys((*value.inputs, value)))
-    return list(steps | dict.fromkeys(graph.results))
+    return loops.nested(list(steps | dict.fromkeys(graph.results)))
 
 
 @graph_pass()
@@ -98,10 +98,25 @@ def separate_results(graph: Graph) -> Graph:
     def rule(value: Value) -> Value | None:
         if value.op is prims.CONCAT and is_contiguous(value):
             return Value(own.ASSEMBLE, [claim(x) for x in value.inputs], axis=value["axis"])
+        if value.op is own.REPEAT:
+            # The parts of the state are overwritten in turn, so none may be read from another.
+            state = {target for target, _ in loops.next_state(value)}
+            step, *rest = value.inputs
+            apart = [Value(own.COPY, [x]) if _holds_any(x, state) else x for x in rest]
+            return value.with_inputs([step, *apart])
         return None
 
     graph = graph.replace(rule)
     return Graph.of([claim(result) for result in graph.results], graph)
+
+
+def _holds_any(value: Value, others: Collection[Value]) -> bool:
+    """Whether any of `others` lies in the memory of `value`, or it in theirs."""
+    if value.op is own.ASSEMBLE:
+        return any(_holds_any(part, others) for part in value.inputs)
+    if offset_in_input(value) is not None:
+        return _holds_any(value.inputs[0], others)
+    return value in others
 
 
 @dataclass(eq=False)
@@ -121,50 +136,6 @@ class _Slot(NamedTuple):
     offset: int
 
 
-class _Gap(NamedTuple):
-    start: int
-    size: int
-    freed_at: int
-
-    @property
-    def end(self) -> int:
-        return self.start + self.size
-
-
-class _Arena:
-    """Hands out the smallest gap that fits; of equal ones the last freed, which is in cache."""
-
-    def __init__(self) -> None:
-        self._end = START
-        self._gaps: list[_Gap] = []  # in order of start
-        self._clock = itertools.count()
-
-    def allocate(self, size: int) -> int:
-        fitting = [gap for gap in self._gaps if gap.size >= size]
-        if not fitting:
-            ends_in_gap = self._gaps and self._gaps[-1].end == self._end
-            start = self._gaps.pop().start if ends_in_gap else self._end
-            self._end = start + size
-            return start
-        gap = min(fitting, key=lambda gap: (gap.size, -gap.freed_at))
-        position = self._gaps.index(gap)
-        if gap.size == size:
-            del self._gaps[position]
-        else:
-            self._gaps[position] = _Gap(gap.start + size, gap.size - size, gap.freed_at)
-        return gap.start
-
-    def free(self, start: int, size: int) -> None:
-        end = start + size
-        position = bisect.bisect_left(self._gaps, start, key=lambda gap: gap.start)
-        if position < len(self._gaps) and self._gaps[position].start == end:
-            end = self._gaps.pop(position).end
-        if position > 0 and self._gaps[position - 1].end == start:
-            position -= 1
-            start = self._gaps.pop(position).start
-        self._gaps.insert(position, _Gap(start, end - start, next(self._clock)))
-
-
 def plan(
     steps: Sequence[Value],
     results: Sequence[Value],
@@ -174,8 +145,15 @@ def plan(
 ) -> dict[Value, Place]:
     """Place each step but constants and their views. Inputs and results last to the end."""
     slots = _assign_blocks(steps, fixed)
-    _measure_blocks(steps, results, slots, sizes)
-    _assign_offsets(steps, slots, in_place)
+    touches = [(value, *value.inputs) for value in steps]
+    for span in loops.spans(steps):
+        body = steps[span.start : span.stop]
+        _carry_in_place(body, slots, in_place)
+        # What a step reads from outside the loop, the next one reads again.
+        touches[span[-1]] += loops.read_from_outside(body)
+    touched = [[slots[x].block for x in values if x in slots] for values in touches]
+    _measure_blocks(steps, results, slots, touched, sizes)
+    _assign_offsets(steps, slots, touched, in_place)
     places = {}
     for value, (block, offset) in slots.items():
         if block.place is not None:
@@ -204,25 +182,57 @@ def _assign_blocks(steps: Sequence[Value], fixed: Mapping[Value, Place]) -> dict
     return slots
 
 
+def _carry_in_place(
+    body: Sequence[Value], slots: dict[Value, _Slot], in_place: Collection[Value]
+) -> None:
+    """Compute each part of a loop's next state over the old one, if nothing reads that later."""
+    for target, following in loops.next_state(body[-1]):
+        value, home = origin(following), slots[target]
+        if value not in body or not _has_own_block(value, slots):
+            continue
+        old = {x for x, slot in slots.items() if slot.block is home.block}
+        later = body[body.index(value) + 1 :]
+        if any(x in old for reader in later for x in reader.inputs):
+            continue
+        if old.isdisjoint(value.inputs) or (value in in_place and _overwrites(value, home, slots)):
+            block = slots[value].block
+            for x, slot in slots.items():
+                if slot.block is block:
+                    slots[x] = _Slot(home.block, home.offset + slot.offset)
+
+
+def _has_own_block(value: Value, slots: Mapping[Value, _Slot]) -> bool:
+    """Whether one instruction writes `value`, to a block that only its views share."""
+    sharing = [x for x, slot in slots.items() if slot.block is slots[value].block]
+    return all((x is value) == (offset_in_input(x) is None) for x in sharing)
+
+
 def _measure_blocks(
-    steps: Sequence[Value], results: Sequence[Value], slots: Mapping[Value, _Slot], sizes: Sizes
+    steps: Sequence[Value],
+    results: Sequence[Value],
+    slots: Mapping[Value, _Slot],
+    touched: Sequence[Sequence[_Allocation]],
+    sizes: Sizes,
 ) -> None:
     """Set each block's size and last use."""
     for position, value in enumerate(steps):
         if value in slots:
             block, offset = slots[value]
             block.size = max(block.size, aligned(offset + sizes.nbytes(value)), ALIGNMENT)
-        for block in _blocks_touched(value, slots):
+        for block in touched[position]:
             block.last_use = position
     for value in (*_inputs(steps), *results):
         slots[value].block.last_use = len(steps)
 
 
 def _assign_offsets(
-    steps: Sequence[Value], slots: Mapping[Value, _Slot], in_place: Collection[Value]
+    steps: Sequence[Value],
+    slots: Mapping[Value, _Slot],
+    touched: Sequence[Sequence[_Allocation]],
+    in_place: Collection[Value],
 ) -> None:
     """Place each block that has no place in the scratch arena, from its first use to its last."""
-    arena = _Arena()
+    arena = Arena(START)
     live: set[_Allocation] = set()
     for value in _inputs(steps):
         block = slots[value].block
@@ -238,7 +248,7 @@ def _assign_offsets(
                 live.remove(reused)
                 block.place = reused.place
             live.add(block)
-        for block in _blocks_touched(value, slots):
+        for block in touched[position]:
             if block.last_use == position and block in live and block.place:
                 live.remove(block)
                 _, start = block.place
@@ -249,30 +259,29 @@ def _inputs(steps: Sequence[Value]) -> list[Value]:
     return [value for value in steps if value.op is prims.INPUT]
 
 
-def _blocks_touched(value: Value, slots: Mapping[Value, _Slot]) -> list[_Allocation]:
-    return [slots[x].block for x in (value, *value.inputs) if x in slots]
-
-
 def _reusable_block(
     value: Value, position: int, slots: Mapping[Value, _Slot], live: set[_Allocation]
 ) -> _Allocation | None:
     """Find an operand's block that `value` can overwrite, each entry as it is last read."""
-
-    def lines_up(x: Value) -> bool:
-        same_count = dims.numel(x.shape) == dims.numel(value.shape)
-        return same_count and x.dtype.itemsize == value.dtype.itemsize and slots[x].offset == 0
-
     result = slots[value]
     if result.offset != 0:
         return None
-    operands = [x for x in value.inputs if x in slots]
-    for operand in operands:
-        block = slots[operand].block
-        readers = [x for x in operands if slots[x].block is block]
-        # A scatter writes out of order, so it may overwrite only the tensor that it updates.
-        if value.op is prims.SCATTER and readers != [value.inputs[0]]:
-            continue
-        dies_here = block in live and block.last_use == position
-        if dies_here and block.size == result.block.size and all(map(lines_up, readers)):
+    for block in (slots[x].block for x in value.inputs if x in slots):
+        fits = block in live and block.last_use == position and block.size == result.block.size
+        if fits and _overwrites(value, _Slot(block, 0), slots):
             return block
     return None
+
+
+def _overwrites(value: Value, slot: _Slot, slots: Mapping[Value, _Slot]) -> bool:
+    """Whether `value` may be written at `slot`, given the operands that it has in that block."""
+    readers = [x for x in value.inputs if x in slots and slots[x].block is slot.block]
+    # A scatter writes out of order, so it may overwrite only the tensor that it updates.
+    if value.op is prims.SCATTER and readers != [value.inputs[0]]:
+        return False
+    return all(
+        dims.numel(x.shape) == dims.numel(value.shape)
+        and x.dtype.itemsize == value.dtype.itemsize
+        and slots[x].offset == slot.offset
+        for x in readers
+    )

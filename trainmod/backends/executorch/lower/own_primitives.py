@@ -13,6 +13,7 @@ from trainmod.ir.primitive import (
     BOOL,
     FLOAT,
     FLOATS,
+    INT,
     INTS,
     NUMBERS,
     ONE_OR_MORE,
@@ -60,6 +61,10 @@ def _lookup(table: Typed, index: Typed) -> TensorType:
     return prims.TAKE.infer(table, index, axis=0)
 
 
+def _number(*_operands: Typed, **_: Any) -> TensorType:
+    return TensorType((), INT)
+
+
 def _middle_mean(x: Typed) -> TensorType:
     return TensorType(with_size(with_size(x.shape, 1, 1), 2, 1), FLOAT)
 
@@ -71,9 +76,22 @@ COPY = Primitive("copy", [ANY], [], like_first, None)
 # A concatenation whose parts are computed in their places in it.
 ASSEMBLE = Primitive("assemble", [ANY], ["axis"], prims.CONCAT.infer, None, ONE_OR_MORE)
 
-# An embedding, which fails on an index that is out of range; and an index, once that has run on it.
+# A view of the first operand, once the second has been computed.
+AFTER = Primitive("after", [ANY, ANY], [], like_first, None)
+
+# The start of a loop, whose value is the index of its step. It takes the memory of each part of
+# the state, then what each holds at first, and then the other tensors that the loop reads.
+ENTER = Primitive("enter", [ANY], ["carried", "steps", "reverse"], _number, None, range(1 << 62))
+# The entry of a sequence at a step.
+ENTRY = Primitive("entry", [ANY, INTS], [], lambda x, _: TensorType(x.shape[1:], x.dtype), None)
+# Memory for a loop's outputs; and (stack, output, step), which writes one there.
+STACK = Primitive("stack", [], ["shape", "dtype"], declared, None)
+PUT = Primitive("put", [ANY, ANY, INTS], [], _number, None)
+# The end of a loop. It takes its `enter`, the next state, and then its `put`s.
+REPEAT = Primitive("repeat", [ANY], [], _number, None, ONE_OR_MORE)
+
+# An embedding, which fails on an index that is out of range.
 LOOKUP = Primitive("lookup", [FLOATS, INTS | {INT32}], [], _lookup, None)
-CHECKED = Primitive("checked", [INTS, FLOATS], [], like_first, None)
 FLOOR_DIVIDE = Primitive("floor_divide", [INTS, INTS], [], broadcast, None)
 # `topk`, with memory for the values that its kernel also writes.
 TOPK_INTO = Primitive("topk_into", [NUMBERS, NUMBERS], [], _topk_into, None)
