@@ -6,6 +6,7 @@ import math
 
 from trainmod.errors import ExportError
 from trainmod.ir.dims import Bounds, Dim
+from trainmod.ir.prefix import at_most
 from trainmod.ir.samples import Samples
 from trainmod.ir.value import Value
 
@@ -24,7 +25,7 @@ class Sizes:
         if isinstance(size, int):
             return size
         if size not in self._known:
-            greatest = self._samples.greatest(size)
+            greatest = self._samples.greatest(at_most(size))
             if greatest is None or greatest >= 2**31:
                 raise ExportError(
                     f"ExecuTorch plans memory for the largest batch, but the size {size} has no "
