@@ -50,5 +50,5 @@ def load(
             note_read(options.data)
     if isinstance(artifact, Path):
         files.add(artifact)
-    module._set_origin(found.name, files, saves_folder=found.writes_folder)
+    module._set_origin(found.name, files, saves_folder=found.writes_folder, threads=options.threads)
     return module

@@ -7,11 +7,13 @@ import threading
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
-from trainmod.arrays import Array, Outputs, outputs_named
+import numpy as np
+
+from trainmod.arrays import Array, Outputs, address, outputs_named
 from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError, quoted
 from trainmod.interrupts import is_interrupt, snapshot
 from trainmod.io.artifact_files import ArtifactFiles
@@ -56,7 +58,8 @@ class TrainingModule(ABC):
         live buffers. `eval_inputs` is for foreign eval graphs that take other inputs than the step.
         """
         self._lock = threading.RLock()
-        _modules.add(self)
+        self._threads: int | None = None
+        _modules[id(self)] = self
         self._closed = False
         self._manifest = manifest
         eval_inputs = eval_inputs or {}
@@ -254,8 +257,11 @@ class TrainingModule(ABC):
 
     # For the rest of the package.
 
-    def _set_origin(self, backend: str, files: ArtifactFiles, *, saves_folder: bool) -> None:
-        """Take what `load` knows: the files that it read, and facts from the table of backends."""
+    def _set_origin(
+        self, backend: str, files: ArtifactFiles, *, saves_folder: bool, threads: int | None = None
+    ) -> None:
+        """Take what `load` knows: the files that it read, its options and facts of the backend."""
+        self._threads = threads
         self._backend = backend
         self._files = files
         self._saves_folder = saves_folder
@@ -351,12 +357,33 @@ class TrainingModule(ABC):
         return outputs_named(names)(results)
 
 
-_modules: weakref.WeakSet[TrainingModule] = weakref.WeakSet()
+_modules: weakref.WeakValueDictionary[int, TrainingModule] = weakref.WeakValueDictionary()
+
+
+def threads_of(weights: Iterable[Array]) -> int | None:
+    """The least `threads` given to the `load` of a module that holds one of these weights."""
+    starts = np.array([address(weight) for weight in weights], np.uint64)
+
+    def holds_one(array: Array) -> bool:
+        start = address(array)
+        return bool(((start <= starts) & (starts < start + array.nbytes)).any())
+
+    limits = [
+        module._threads
+        for module in _live_modules()
+        if module._threads and any(map(holds_one, module._arrays.values()))
+    ]
+    return min(limits, default=None)
+
+
+def _live_modules() -> list[TrainingModule]:
+    """A list that another thread's `load` cannot change."""
+    return [module for reference in _modules.valuerefs() if (module := reference()) is not None]
 
 
 def _renew_locks() -> None:
     """Give each module a new lock, as a forked child lacks any thread that held the old one."""
-    for module in _modules:
+    for module in _live_modules():
         module._lock = threading.RLock()
 
 

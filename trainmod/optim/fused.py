@@ -11,6 +11,7 @@ import numpy as np
 from trainmod.cores import usable_cores
 from trainmod.errors import InputError, quoted
 from trainmod.interrupts import Call, assignment, commit
+from trainmod.module.training_module import threads_of
 from trainmod.optim import checks
 from trainmod.optim.blockwise import Floats, blockwise
 
@@ -34,6 +35,7 @@ _MOST_THREADS = 8
 
 
 def threads() -> int:
+    """How many threads update weights that no module was loaded with a number of threads for."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(usable_cores(), int(asked) if asked.isdecimal() else _MOST_THREADS))
 
@@ -57,7 +59,8 @@ class FusedUpdate:
             self._rows.append((name, group, (dense, *state)))
         self._plan = None
         if COMPILED and rule is not None:
-            self._plan = _kernel.plan(rule, tuple(self._rows), groups, fresh, threads())
+            count = threads_of(arrays[0] for _, _, arrays in rows) or threads()
+            self._plan = _kernel.plan(rule, tuple(self._rows), groups, fresh, count)
 
     def apply(self, gradients: Mapping[str, Any], updates: list[Update], count: Call) -> None:
         """Make each group's update and the call `count`, with no interrupt between them."""
