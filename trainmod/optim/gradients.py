@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainmod.errors import InputError, StateError
 from trainmod.interrupts import Call, commit
+from trainmod.module.row_gradients import nonzero_parts
 from trainmod.optim import checks
 from trainmod.optim.blockwise import Floats, blockwise
 
@@ -37,7 +38,7 @@ def clip_grad_value(gradients: Mapping[str, Any], limit: float) -> None:
     arrays = _writable(gradients)
     limit = _limit("limit", limit)
     calls: list[Call] = []
-    for array in arrays:  # np.clip runs Python code, where an interrupt could land
+    for array in _changeable(arrays):  # np.clip runs Python code, where an interrupt could land
         calls.append((partial(np.maximum, out=array), array, -limit))
         calls.append((partial(np.minimum, out=array), array, limit))
     commit(calls)
@@ -71,7 +72,12 @@ def scale_to(arrays: Iterable[NDArray[Any]], total: float, max_norm: float) -> N
     """Scale arrays whose joint norm is `total` down to `max_norm`, in place."""
     factor = max_norm / (total + 1e-6)  # PyTorch's margin
     if factor < 1 and math.isfinite(total):
-        commit([(operator.imul, array, factor) for array in arrays])
+        commit([(operator.imul, part, factor) for part in _changeable(arrays)])
+
+
+def _changeable(arrays: Iterable[NDArray[Any]]) -> list[NDArray[Any]]:
+    """What clipping can change. A write would make a table's untouched rows take memory."""
+    return [part for array in arrays for part in nonzero_parts(array)]
 
 
 def _limit(name: str, value: float) -> float:

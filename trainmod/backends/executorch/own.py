@@ -18,6 +18,7 @@ from trainmod.io.blob import Blob
 from trainmod.module.manifest import Manifest, MethodManifest
 from trainmod.module.method import TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.row_gradients import DENSE_SWITCH, RowGradient, fill_from_rows, tensor_names
 from trainmod.module.signature import JointTables
 from trainmod.module.training_module import TrainingModule
 
@@ -38,7 +39,8 @@ class OwnModule(TrainingModule):
         self._steps: dict[str, Plan] = {}
         self._inference: dict[tuple[str, tuple[str, ...]], Plan] = {}
         self._cut: dict[tuple[str, tuple[str, ...]], tuple[Plan, list[str]]] = {}
-        self._never_stepped = set(manifest.methods)
+        # For each method that has made a step, the gradients that it gives as rows.
+        self._tables: dict[str, list[RowGradient]] = {}
         state: dict[str, Array] = {}
         trained = {}
         for key, method in manifest.methods.items():
@@ -54,13 +56,21 @@ class OwnModule(TrainingModule):
 
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         self._program.check_unchanged()
-        results = self._steps[method].run(inputs, method)
-        if method in self._never_stepped:
-            positions = JointTables.of(self._manifest.methods[method]).positions().gradients
-            arrays = self._steps[method].outputs(positions.values())
-            self._methods[method].gradients.update(zip(positions, arrays, strict=True))
-            self._never_stepped.remove(method)
+        step = self._steps[method]
+        results = step.run(inputs, method)
+        if method not in self._tables:
+            self._take_gradients(method)
+        if step.watched:
+            fill_from_rows(self._tables[method], step.watched)
         return results
+
+    def _take_gradients(self, name: str) -> None:
+        method = self._methods[name]
+        positions = JointTables.of(method.manifest).positions().gradients
+        arrays = self._steps[name].outputs(positions.values())
+        method.gradients.update(zip(positions, arrays, strict=True))
+        tables = method.manifest.row_gradients
+        self._tables[name] = [RowGradient(method.gradients[fqn]) for fqn in tables]
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
@@ -119,7 +129,7 @@ class OwnModule(TrainingModule):
         container.save(path, ours.stand_alone(*self._pruned(method, outputs), self._state_bytes()))
 
     def _release(self) -> None:
-        self._steps, self._inference, self._cut = {}, {}, {}
+        self._steps, self._inference, self._cut, self._tables = {}, {}, {}, {}
         del self._program
         self.__dict__.pop("_parsed", None)
         Pool.release(self)
@@ -130,7 +140,10 @@ def _load_step(
 ) -> Plan:
     """Load a method's training step, and add its weights and buffers to `state`."""
     inputs = [port.name for port in method.inputs]
-    step = Plan(program, name, inputs, len(method.outputs), keep=state, trims=method.trims_outputs)
+    rows = [tensor for fqn in method.row_gradients for tensor in tensor_names(name, fqn)]
+    step = Plan(
+        program, name, inputs, len(method.outputs), state, trims=method.trims_outputs, watched=rows
+    )
     step.load()
     if step.output_count() != JointTables.of(method).length:
         raise ArtifactError(
@@ -140,6 +153,9 @@ def _load_step(
     for fqn in (*method.parameters, *method.buffers):
         if fqn not in state:
             state[fqn] = step.attribute(fqn)
+    if rows:  # being in `state`, it stays off when a method is loaded again
+        state[DENSE_SWITCH] = step.attribute(DENSE_SWITCH)
+        state[DENSE_SWITCH][...] = False
     return step
 
 

@@ -29,8 +29,14 @@ class Plan:
         outputs: int,
         keep: dict[str, Array],
         trims: bool = False,
+        watched: Sequence[str] = (),
     ) -> None:
-        """With `trims`, an output's size depends on values, and so is read after every run."""
+        """With `trims`, an output's size depends on values, and so is read after every run.
+
+        `watched` names inner tensors that are to be read after a run.
+        """
+        self._watched = watched
+        self.watched: list[Array] = []
         self._trims = trims
         self.inputs = inputs
         self._method: Any = None
@@ -102,6 +108,7 @@ class Plan:
         self._method.set_inputs([runtime.as_tensor(np.array(array)) for array in inputs])
         self._method.execute()
         self._results = self.outputs(range(self._count))
+        self.watched = [*map(self.attribute, self._watched)]
         slots = [self.attribute(ours.input_name(name)) for name in self.inputs]
         self._slots = [(position, slot.shape, slot) for position, slot in enumerate(slots)]
         return [*map(_copy, self._results)]

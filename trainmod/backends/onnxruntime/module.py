@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
@@ -17,7 +18,16 @@ from trainmod.errors import InputError, quoted
 from trainmod.io import atomic
 from trainmod.module.manifest import Port
 from trainmod.module.method import TrainedArrays
+from trainmod.module.row_gradients import RowGradient, fill_from_rows, tensor_names
 from trainmod.module.training_module import FrozenWeights, TrainingModule
+
+
+class _Step(NamedTuple):
+    # Its outputs are the user's, and then the rows of each of `tables`.
+    session: BoundSession
+    # Each buffer, and the array that its new value is written to.
+    updates: list[tuple[Array, Array]]
+    tables: list[RowGradient]
 
 
 class OrtModule(TrainingModule):
@@ -30,7 +40,7 @@ class OrtModule(TrainingModule):
             trim_heap()
         self._program = program
         self._options = options
-        self._steps: dict[str, tuple[BoundSession, list[tuple[Array, Array]]]] = {}
+        self._steps: dict[str, _Step] = {}
         self._inferences: dict[tuple[str, ...], tuple[BoundSession, tuple[str, ...]]] = {}
         # Under a budget, the session of `evaluate` or `predict` lasts only until another runs.
         self._passing: tuple[str, ...] | None = None
@@ -55,16 +65,22 @@ class OrtModule(TrainingModule):
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         if self._passing:
             self._release_passing()
-        session, updates = self._steps.get(method) or self._prepare_step(method)
+        session, updates, tables = self._steps.get(method) or self._prepare_step(method)
         outputs = session.run(inputs)
+        if tables:
+            first = len(outputs) - 2 * len(tables)
+            fill_from_rows(tables, outputs[first:])
+            del outputs[first:]
         for buffer, value in updates:
             buffer[...] = value
         return outputs
 
-    def _prepare_step(self, name: str) -> tuple[BoundSession, list[tuple[Array, Array]]]:
+    def _prepare_step(self, name: str) -> _Step:
         program, method = self._program, self._methods[name]
         runnable = program.training[name]
-        filled = {tensor: method.gradients[fqn] for fqn, tensor in runnable.gradients.items()}
+        tables = method.manifest.row_gradients
+        dense = {fqn: tensor for fqn, tensor in runnable.gradients.items() if fqn not in tables}
+        filled = {tensor: method.gradients[fqn] for fqn, tensor in dense.items()}
         updates = []
         for fqn, tensor in runnable.updates.items():
             buffer = program.state[fqn]
@@ -74,11 +90,13 @@ class OrtModule(TrainingModule):
             runnable.outputs[port.name]: None if program.foreign else port
             for port in method.manifest.outputs
         }
+        outputs |= dict.fromkeys(tensor for fqn in tables for tensor in tensor_names(name, fqn))
         session = BoundSession(
             program, name, runnable, method.manifest.inputs, outputs, filled, self._options
         )
-        self._steps[name] = session, updates
-        return session, updates
+        rows = [RowGradient(method.gradients[fqn]) for fqn in tables]
+        self._steps[name] = _Step(session, updates, rows)
+        return self._steps[name]
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -90,6 +90,9 @@ class BoundSession:
             else:
                 self._staged_inputs.append((position, staging))
                 self._binding.input(name, staging)
+        if not program.foreign:
+            inferred = _inferred_ports(session)
+            outputs = {name: port or inferred.get(name) for name, port in outputs.items()}
         self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
         for name, _, staging in self._outputs:  # first, so that their positions are known
             if staging is None:
@@ -163,6 +166,17 @@ def _check_probe(node: str, probe: Array) -> None:
         if GUARD in node:
             raise errors.guard_error(index, size)
         raise errors.index_error("found after the run on the device")
+
+
+def _inferred_ports(session: Any) -> dict[str, Port]:
+    """The outputs that the runtime has found fixed shapes for."""
+    dtypes = {"tensor(float)": "float32", "tensor(int64)": "int64"}
+    return {
+        output.name: Port(output.name, tuple(output.shape), dtypes[output.type])
+        for output in session.get_outputs()
+        # An unknown rank looks like a scalar's.
+        if output.type in dtypes and {*map(type, output.shape)} == {int}
+    }
 
 
 def _symbol_sizes(ports: Sequence[Port], arrays: Sequence[Array]) -> dict[str, int]:

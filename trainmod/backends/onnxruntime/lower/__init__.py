@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from trainmod.backends.onnxruntime.format import single_file, training_folder
+from trainmod.backends.onnxruntime.format import edit, single_file, training_folder
 from trainmod.backends.onnxruntime.format.graphs import OnnxMethod, OnnxProgram
 from trainmod.backends.onnxruntime.lower.builder import Names
 from trainmod.backends.onnxruntime.lower.graph import lower_graph
 from trainmod.errors import ExportError
 from trainmod.ir.program import Program
+from trainmod.module.signature import JointTables
+from trainmod.passes.expose_rows import expose_rows
 
 
 def write_file(program: Program, path: Path) -> None:
@@ -32,9 +34,14 @@ def lower(program: Program) -> OnnxProgram:
     for name, method in program.methods.items():
         described = program.manifest.methods[name]
         own = described.parameters + described.buffers
-        training = lower_graph(
-            name, method, method.training, own, program.state, names, in_order=in_order
-        )
+        step, rows = expose_rows(method.training, name, described)
+        training = lower_graph(name, method, step, own, program.state, names, in_order=in_order)
+        # The rows are inner tensors with known names, so that the outputs are those of any step.
+        first = JointTables.of(described).parameters_index
+        places = slice(first, first + len(rows))
+        tensors = [info.name for info in training.output[places]]
+        del training.output[places]
+        edit.rename(training, dict(zip(tensors, rows, strict=True)))
         # `export_inference` hands this one to sessions that keep no order.
         evaluation = lower_graph(name, method, method.evaluation, own, program.state, names)
         methods[name] = OnnxMethod(training, evaluation)
