@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from trainmod.backends.executorch.format import container, external, ours, tables, weight_names
-from trainmod.backends.executorch.lower import memory
+from trainmod.backends.executorch.lower import frozen, memory
 from trainmod.backends.executorch.lower.emit import Emitter, Store
 from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
@@ -31,7 +31,11 @@ def write(program: Program, path: Path) -> None:
     pte = store.pte
     serves = {}
     offset = memory.START
+    is_mappable = _saves_memory(program)
     for name, method in program.methods.items():
+        if frozen.is_too_large_to_pack(method.training):
+            graphs = map(frozen.unpacked, (method.training, method.evaluation))
+            method, is_mappable = JointMethod(method.inputs, *graphs), True
         described = program.manifest.methods[name]
         sizes = Sizes(described.symbols)
         if described.trains:
@@ -62,7 +66,7 @@ def write(program: Program, path: Path) -> None:
                 ours.prune(pte, name, described, outputs_wanted, ours.predict_name(name))
             )
 
-    if _saves_memory(program):
+    if is_mappable:
         pte.named[ours.MAPPABLE] = bytes([ours.VERSION])
         pte = container.padded(pte)
     _write_files(pte, path)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from trainmod.backends.executorch.format import ours
-from trainmod.backends.executorch.lower import EXTERNAL_ABOVE, memory
+from trainmod.backends.executorch.lower import EXTERNAL_ABOVE, frozen, memory
 from trainmod.backends.executorch.lower.emit import choose_calls, delegate_identity
 from trainmod.backends.executorch.lower.rewrites import lower
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.backends.executorch.lower.xnnpack import Node
-from trainmod.io.blob import MAP_ABOVE, QUANTISED_BULK, SMALL
+from trainmod.io.blob import MAP_ABOVE, QUANTISED_BULK
 from trainmod.ir import primitives as prims
-from trainmod.ir.graph import Graph
 from trainmod.ir.value import FLOAT, Value
-from trainmod.passes.checked import graph_pass
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and starting its threads. A build that needs torch takes that too.
@@ -30,35 +28,18 @@ _POINTER = 8
 
 
 def memory_model() -> MemoryModel:
-    return MemoryModel(value_bytes=1000, shared=_shared, usage=_usage, without_copies=_unpacked)
-
-
-@graph_pass()
-def _unpacked(graph: Graph) -> Graph:
-    """Hide each large constant matrix behind a view, so that it is packed for each product.
-
-    XNNPACK otherwise keeps a packed copy for each method, and for each way that it is multiplied.
-    """
-
-    def rule(value: Value) -> Value | None:
-        if value.op is not prims.MATMUL:
-            return None
-        inputs = [
-            Value(prims.RESHAPE, [x], shape=x.shape)
-            if x.op is prims.CONSTANT and x["array"].nbytes > SMALL
-            else x
-            for x in value.inputs
-        ]
-        return value.with_inputs(inputs)
-
-    return graph.replace(rule)
+    return MemoryModel(
+        value_bytes=1000, shared=_shared, usage=_usage, without_copies=frozen.unpacked
+    )
 
 
 def _shared(jobs: Sequence[Job], has_budget: bool) -> int:
     # The state is copied aside while a method is loaded, which resets it.
     state = {x["name"]: job.largest.nbytes(x) for job in jobs for x in job.graph if _is_state(x)}
-    # Without a budget, XNNPACK packs each matrix for a product and for its gradient.
-    packed = 0 if has_budget else 2 * sum(x.nbytes for x in constants_of(jobs) if x.dtype == FLOAT)
+    # XNNPACK packs each matrix for a product and for its gradient.
+    packed = 2 * sum(x.nbytes for x in constants_of(jobs) if x.dtype == FLOAT)
+    if has_budget or any(job.trains and frozen.is_too_large_to_pack(job.graph) for job in jobs):
+        packed = 0
     stored = sum(array.nbytes for array in constants_of(jobs)) + sum(state.values())
     # A .ptd is read, and then merged with its program.
     read = 2 * stored if stored > EXTERNAL_ABOVE else _UNMAPPED_FILE

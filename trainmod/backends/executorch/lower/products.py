@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
+from trainmod.backends.executorch.lower import frozen, reductions
 from trainmod.backends.executorch.lower import own_primitives as own
-from trainmod.backends.executorch.lower import reductions
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
+from trainmod.ir.stored import cut
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass
 
@@ -16,6 +20,10 @@ _COLUMNS = 32
 # The multiply-adds that take as long as it does to pack or transpose one element.
 _MOVE_COST = 30
 _DEEP = 8192
+# Up to this many rows, it is quicker to transpose a result than to pack a matrix from main memory.
+_FEW_ROWS = 256
+# The bytes of a frozen matrix that a product may pack whole, into memory that XNNPACK then keeps.
+_LARGEST_PACKED = 32 << 20
 
 
 @graph_pass()
@@ -36,6 +44,11 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     depth = sizes.bound(inner)
     if inner == 1:
         return (_transposed(a) if transpose_a else a) * (_transposed(b) if transpose_b else b)
+    if frozen.is_unpacked(b):
+        if transpose_b and rows <= _FEW_ROWS:
+            return _transposed(_product(b, a, False, not transpose_a))
+        if sizes.nbytes(b) > _LARGEST_PACKED:
+            return _in_tiles(_transposed(a) if transpose_a else a, b, transpose_b)
     if value.rank == 2 and not transpose_b and (piece := _piece_length(inner, rows)):
         if transpose_a:
             left = ops.transpose(ops.reshape(a, (-1, piece, a.shape[1])), (0, 2, 1))
@@ -58,6 +71,18 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     if swapped < 0.8 * as_written:
         return _transposed(_product(b, a, not transpose_b, not transpose_a))
     return _product(a, b, transpose_a, transpose_b)
+
+
+def _in_tiles(a: Value, b: Value, transpose_b: bool) -> Value:
+    """`a` times the fixed matrix `b`, cut along its longer side, to pack little at a time."""
+    axis = int(b.shape[1] > b.shape[0])
+    is_summed = axis == int(transpose_b)
+    parts = []
+    for run in cut(range(b.shape[axis]), across=b.shape[1 - axis]):
+        left = ops.slice_(a, 1, run.start, len(run)) if is_summed else a
+        tile = ops.slice_(b, axis, run.start, len(run))
+        parts.append(ops.matmul(left, tile, transpose_b=transpose_b))
+    return functools.reduce(operator.add, parts) if is_summed else ops.concat(parts, 1)
 
 
 def _piece_length(depth: dims.Dim, rows: int) -> int | None:
