@@ -107,6 +107,8 @@ class Manifest:
     planned_peak: int | None = None
     # The budget that it was exported for. Loading then spends no memory to gain speed.
     max_memory: int | None = None
+    # Under a budget, how much of the planned peak is taken only while a graph runs.
+    working_memory: int | None = None
     # Whether a runtime must keep each graph's order, and compute twice what is there twice.
     in_order: bool = False
 
@@ -176,6 +178,7 @@ def decode(text: bytes | str, name: str) -> Manifest:
             frozen_bytes=_count,
             planned_peak=_count,
             max_memory=_count,
+            working_memory=_count,
             in_order=lambda entry: _typed(entry, bool),
         )
         _require(version == _version(manifest), "it has the wrong version")
