@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from trainmod.backends.executorch.lower import fusion, legalize, memory, products, speed, stored
+from trainmod.backends.executorch.lower import (
+    fusion,
+    legalize,
+    loops,
+    memory,
+    products,
+    speed,
+    stored,
+)
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.ir.graph import Graph
 
@@ -13,6 +21,7 @@ def lower(graph: Graph, sizes: Sizes, gradients: range = range(0)) -> Graph:
     `gradients` holds the positions of the results that are gradients.
     """
     graph = stored.expand(graph)
+    graph = loops.open_loops(graph)
     graph = legalize.drop_empty_tensors(graph)
     graph = speed.move_to_xnnpack(graph, sizes, gradients)
     graph = speed.compare_on_xnnpack(graph, sizes)
