@@ -14,7 +14,7 @@ import numpy as np
 
 from trainmod.backends.onnxruntime.lower import barriers, exact, stored
 from trainmod.backends.onnxruntime.lower.builder import Builder
-from trainmod.ir import dims, ops
+from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
 from trainmod.ir.value import BOOL, FLOAT, INT, Value
 
@@ -123,6 +123,8 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
         case prims.TRIM, [x, count]:
             end = b.node("Unsqueeze", count, b.vector(0))
             return b.node("Slice", x, b.vector(0), end, b.vector(value["axis"]))
+        case prefix.PREFIX, [x, count]:
+            return b.prefix(x, count, value["length"].name)
         case prims.CHECK, [index]:
             return _check(b, index, value["size"])
         case prims.TAKE, _:
