@@ -6,10 +6,13 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
+
 from trainmod.backends.executorch.format import container, external, ours, tables, weight_names
 from trainmod.backends.executorch.lower import frozen, memory
 from trainmod.backends.executorch.lower.emit import Emitter, Store
 from trainmod.backends.executorch.lower.rewrites import lower
+from trainmod.backends.executorch.lower.rows import with_switch
 from trainmod.backends.executorch.lower.sizes import Sizes
 from trainmod.errors import ExportError
 from trainmod.io import checksum
@@ -19,7 +22,9 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.program import JointMethod, Program
 from trainmod.ir.value import Value
 from trainmod.module import manifest
+from trainmod.module.row_gradients import DENSE_SWITCH
 from trainmod.module.signature import JointResults, JointTables, StepResults, split_step
+from trainmod.passes.expose_rows import expose_rows
 
 # Past this many bytes, the frozen weights go to a .ptd.
 EXTERNAL_ABOVE = 2 * 10**9
@@ -27,7 +32,7 @@ EXTERNAL_ABOVE = 2 * 10**9
 
 def write(program: Program, path: Path) -> None:
     """Write `path`, and a `.ptd` beside it if the weights call for one. This is not atomic."""
-    store = Store(program.state)
+    store = Store(program.state | {DENSE_SWITCH: np.ones(1, bool)})
     pte = store.pte
     serves = {}
     offset = memory.START
@@ -40,14 +45,18 @@ def write(program: Program, path: Path) -> None:
         sizes = Sizes(described.symbols)
         if described.trains:
             joint_tables = JointTables.of(described)
-            graph = lower(_on_inputs(method, method.training), sizes, joint_tables.gradient_range)
-            results = split_step(graph.results, described.parameters, described.buffers)
+            graph, rows = expose_rows(method.training, name, described)
+            gradients = (*described.parameters, *rows)
+            first = joint_tables.gradients_index
+            graph = lower(_on_inputs(method, graph), sizes, range(first, first + len(gradients)))
+            results = split_step(graph.results, gradients, described.buffers)
             places = {}
             for gradient in results.gradients.values():
                 places[gradient] = ours.GRADIENTS, offset
                 offset += memory.aligned(sizes.nbytes(gradient))
             step = Emitter(store, sizes, method.inputs, graph, places)
-            pte.plans += [_step_plan(name, step, results), *tables.write(name, joint_tables)]
+            plan = _step_plan(name, described, step, results)
+            pte.plans += [plan, *tables.write(name, joint_tables)]
 
         graph = lower(_on_inputs(method, method.evaluation), sizes)
         evaluation = Emitter(store, sizes, method.inputs, graph, {})
@@ -81,16 +90,19 @@ def _saves_memory(program: Program) -> bool:
     )
 
 
-def _step_plan(name: str, step: Emitter, results: StepResults[Value]) -> Table:
+def _step_plan(
+    name: str, method: manifest.MethodManifest, step: Emitter, results: StepResults[Value]
+) -> Table:
     """The plan that updates the buffers in place, and returns the joint graph's flat list."""
     for fqn, value in results.updates.items():
         step.update(fqn, value)
     returned = JointResults(
         outputs=[step.tensor(value) for value in results.outputs],
-        gradients={fqn: step.tensor(value) for fqn, value in results.gradients.items()},
-        parameters={fqn: step.state(fqn) for fqn in results.gradients},
+        gradients={fqn: step.tensor(results.gradients[fqn]) for fqn in method.parameters},
+        parameters={fqn: step.state(fqn) for fqn in method.parameters},
     )
-    return step.plan(name, returned.flat())
+    rows = {key: x for key, x in results.gradients.items() if key not in returned.gradients}
+    return with_switch(step, name, returned.flat(), method, rows)
 
 
 def _write_files(pte: container.Pte, path: Path) -> None:
