@@ -35,7 +35,8 @@ class _Instruction(NamedTuple):
 class Assembler:
     """Writes a plan. Each method that declares a value returns its index among the plan's values.
 
-    Sizes are computed before all else, so that they are known whichever jumps are taken.
+    Sizes are computed before all else, so that they are known whichever jumps are taken. Only
+    those that come from a tensor's values wait for it.
     """
 
     def __init__(self) -> None:
@@ -48,6 +49,8 @@ class Assembler:
         self._extents: dict[Extent, int] = {}
         # How many instructions loops run again, at most.
         self.repeated = 0
+        # For each size that waits for a tensor, the results that the tensor serves.
+        self._waiting: dict[Extent, int] = {}
 
     def plan(self, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> Table:
         """Build the plan of all that has been written."""
@@ -105,6 +108,11 @@ class Assembler:
         args = [tensor, self.literal(axis), self._extents[symbol]]
         self._sizing.append(self._kernel_call("aten::sym_size.int", args, EVERY_OUTPUT))
 
+    def count_symbol(self, symbol: str, scalar: int, serves: int) -> None:
+        """Take a size from the number in a scalar tensor."""
+        self._extents[symbol], self._waiting[symbol] = self.variable(), serves
+        self.call("aten::_local_scalar_dense", [scalar, self._extents[symbol]], serves)
+
     def extent(self, extent: Extent) -> int:
         """Declare a size, which is computed from the symbols that have been read."""
         if isinstance(extent, int):
@@ -113,7 +121,11 @@ class Assembler:
             operation, left, right = extent
             args = [self.extent(left), self.extent(right), self.variable()]
             operator = f"executorch_prim::{_SIZE_OPERATORS[operation]}.Scalar"
-            self._sizing.append(self._kernel_call(operator, args, EVERY_OUTPUT))
+            if waits := [self._waiting[x] for x in (left, right) if x in self._waiting]:
+                self._waiting[extent] = waits[0] & waits[-1]
+                self.call(operator, args, self._waiting[extent])
+            else:
+                self._sizing.append(self._kernel_call(operator, args, EVERY_OUTPUT))
             self._extents[extent] = args[-1]
         return self._extents[extent]
 

@@ -21,6 +21,7 @@ from trainmod.io.flatbuffer import Table
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
+from trainmod.ir.prefix import PREFIX
 from trainmod.ir.value import Value
 
 
@@ -196,6 +197,8 @@ class Emitter:
                 self._call_kernel(kernels.copy(value), target, serves)
 
     def _call_kernel(self, kernel: Kernel, value: Value, serves: int) -> None:
+        if value.op is PREFIX:
+            self._code.count_symbol(value["length"].name, self.tensor(value.inputs[1]), serves)
         args = [
             self._item(x.scalar, serves) if isinstance(x, Item) else self._argument(x)
             for x in ((*kernel.args, value) if kernel.has_result else kernel.args)

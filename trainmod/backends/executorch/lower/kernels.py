@@ -20,7 +20,7 @@ from trainmod.backends.executorch.lower.xnnpack import (
     TRANSPOSE_WEIGHTS,
     Node,
 )
-from trainmod.ir import dims, ops
+from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
 from trainmod.ir.primitive import DType
 from trainmod.ir.value import BOOL, FLOAT, Value
@@ -256,6 +256,8 @@ def _kernel(value: Value) -> Kernel:
             return Kernel("slice_copy.Tensor_out", (x, axis, start, end, step))
         case prims.TRIM, [x, count]:
             return Kernel("slice_copy.Tensor_out", (x, attrs["axis"], 0, Item(count), 1))
+        case prefix.PREFIX, [x, _]:
+            return Kernel("slice_copy.Tensor_out", (x, 0, 0, attrs["length"], 1))
         case prims.CONCAT, xs:
             return Kernel("cat.out", (list(xs), attrs["axis"]))
         case prims.PAD, [x]:
