@@ -2,10 +2,13 @@
  * Each thread starts on its own run of tasks, which keeps its reads sequential, and then helps with
  * the others': a worker that wakes late costs nothing but its own share. */
 
+#define _GNU_SOURCE
+
 #include "pool.h"
 
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 
@@ -27,6 +30,7 @@ typedef struct {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t job_ready = PTHREAD_COND_INITIALIZER, job_done = PTHREAD_COND_INITIALIZER;
 static Job *current;
+static pthread_t handles[MAX_THREADS];
 static int workers, open_slots;
 static atomic_int busy;
 
@@ -71,11 +75,25 @@ static void start_workers(int wanted) {
     sigfillset(&all); /* Ctrl-C must reach a thread that Python knows. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; workers < wanted; workers++) {
-        pthread_t thread;
-        if (pthread_create(&thread, NULL, worker_loop, NULL) != 0) break;
-        pthread_detach(thread);
+        if (pthread_create(&handles[workers], NULL, worker_loop, NULL) != 0) break;
+        pthread_detach(handles[workers]);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+/* While a runtime's threads spin, no core is idle, and Linux may wake a worker on the caller's. */
+static void keep_workers_off_this_core(int are_new) {
+#ifdef __GLIBC__
+    static cpu_set_t applied;
+    cpu_set_t others;
+    int core = sched_getcpu();
+    if (core < 0 || sched_getaffinity(0, sizeof others, &others) != 0) return;
+    if (CPU_COUNT(&others) == 1) return;
+    CPU_CLR(core, &others);
+    if (!are_new && CPU_EQUAL(&others, &applied)) return;
+    for (int k = 0; k < workers; k++) pthread_setaffinity_np(handles[k], sizeof others, &others);
+    applied = others;
+#endif
 }
 
 static int submit(Job *job, int helpers) {
@@ -85,7 +103,9 @@ static int submit(Job *job, int helpers) {
     pthread_mutex_lock(&lock);
     int idle = current == NULL;
     if (idle) {
-        if (workers < helpers) start_workers(helpers);
+        int are_new = workers < helpers;
+        if (are_new) start_workers(helpers);
+        keep_workers_off_this_core(are_new);
         current = job;
         open_slots = workers < helpers ? workers : helpers;
     }
