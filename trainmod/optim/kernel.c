@@ -15,15 +15,21 @@ typedef struct {
     PyObject *name; /* borrowed from Plan.rows */
     Py_ssize_t group;
     Py_buffer arrays[1 + MAX_SLOTS]; /* the weight, then its state; unused ones are zeroed */
-    size_t size, first_task;
+    size_t size;
     unsigned char *touched;
 } Tensor;
+
+typedef struct {
+    Py_ssize_t tensor;
+    size_t start;
+} Task;
 
 typedef struct {
     PyObject *rows;
     int rule, threads;
     Py_ssize_t count, groups;
-    size_t size, tasks;
+    size_t size, task_count;
+    Task *tasks;
     Tensor tensors[];
 } Plan;
 
@@ -56,6 +62,7 @@ static void free_plan(PyObject *capsule) {
         PyMem_Free(tensor->touched);
     }
     Py_DECREF(plan->rows);
+    PyMem_Free(plan->tasks);
     PyMem_Free(plan);
 }
 
@@ -63,6 +70,8 @@ static int fail(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
     return 0;
 }
+
+static size_t tasks_in(const Tensor *tensor) { return (tensor->size + TASK_SIZE - 1) / TASK_SIZE; }
 
 static int add_tensor(Plan *plan, Tensor *tensor, PyObject *row, int fresh) {
     PyObject *arrays;
@@ -78,11 +87,28 @@ static int add_tensor(Plan *plan, Tensor *tensor, PyObject *row, int fresh) {
             return fail("arrays must be writable, C-ordered float32 of one shape");
 
     tensor->size = tensor->arrays[0].len / sizeof(float);
-    tensor->first_task = plan->tasks;
     plan->size += tensor->size;
-    plan->tasks += (tensor->size + TASK_SIZE - 1) / TASK_SIZE;
+    plan->task_count += tasks_in(tensor);
     if (!(tensor->touched = PyMem_Malloc(tensor->size / BLOCK + 1))) return PyErr_NoMemory() != NULL;
     memset(tensor->touched, !fresh, tensor->size / BLOCK + 1);
+    return 1;
+}
+
+/* Each thread's run has the same share of every tensor. A runtime's threads share out a product's
+ * rows in the same way, so a weight and its gradient tend to stay in one core's cache. */
+static int order_tasks(Plan *plan) {
+    Task *task = plan->tasks = PyMem_Calloc(plan->task_count + 1, sizeof(Task));
+    if (!task) return PyErr_NoMemory() != NULL;
+    size_t shares = plan->threads;
+    for (size_t share = 0; share < shares; share++) {
+        for (Py_ssize_t i = 0; i < plan->count; i++) {
+            /* What does not divide evenly goes to each share in turn. */
+            size_t count = tasks_in(&plan->tensors[i]), turn = i % shares;
+            size_t end = (count * (share + 1) + turn) / shares;
+            for (size_t k = (count * share + turn) / shares; k < end; k++)
+                *task++ = (Task){i, k * TASK_SIZE};
+        }
+    }
     return 1;
 }
 
@@ -103,30 +129,26 @@ static PyObject *make_plan(PyObject *module, PyObject *args) {
     }
     plan->rows = Py_NewRef(rows);
     plan->rule = rule;
-    plan->threads = threads;
+    plan->threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
     plan->count = count;
     plan->groups = groups;
     for (Py_ssize_t i = 0; capsule && i < count; i++)
         if (!add_tensor(plan, &plan->tensors[i], PyTuple_GetItem(rows, i), fresh)) Py_CLEAR(capsule);
+    if (capsule && !order_tasks(plan)) Py_CLEAR(capsule);
     return capsule;
 }
 
-static void run_task(void *context, size_t task) {
+static void run_task(void *context, size_t index) {
     const Step *step = context;
     const Plan *plan = step->plan;
-    Py_ssize_t low = 0, high = plan->count;
-    while (high - low > 1) {
-        Py_ssize_t middle = (low + high) / 2;
-        if (plan->tensors[middle].first_task <= task) low = middle;
-        else high = middle;
-    }
-    const Tensor *tensor = &plan->tensors[low];
-    size_t start = (task - tensor->first_task) * TASK_SIZE;
+    const Task *task = &plan->tasks[index];
+    const Tensor *tensor = &plan->tensors[task->tensor];
+    size_t start = task->start;
     size_t n = tensor->size - start < TASK_SIZE ? tensor->size - start : TASK_SIZE;
     float *at[1 + MAX_SLOTS];
     for (int k = 0; k <= MAX_SLOTS; k++)
         at[k] = tensor->arrays[k].buf ? (float *)tensor->arrays[k].buf + start : NULL;
-    const float *gradient = (const float *)step->gradients[low].buf + start;
+    const float *gradient = (const float *)step->gradients[task->tensor].buf + start;
     const Coefficients *c = &step->coefficients[tensor->group];
     if (plan->rule == SGD) sgd(c->sgd, n, at[0], gradient, at[1]);
     else adam(c->adam, n, at[0], gradient, at[1], at[2], at[3], tensor->touched + start / BLOCK);
@@ -185,10 +207,10 @@ static PyObject *update(PyObject *module, PyObject *const *args, Py_ssize_t give
 
     int ready = held == plan->count;
     if (ready && plan->size < PARALLEL_SIZE) {
-        pool_run(run_task, &step, plan->tasks, 1);
+        pool_run(run_task, &step, plan->task_count, 1);
     } else if (ready) {
         Py_BEGIN_ALLOW_THREADS
-        pool_run(run_task, &step, plan->tasks, plan->threads);
+        pool_run(run_task, &step, plan->task_count, plan->threads);
         Py_END_ALLOW_THREADS
     }
     if (ready) make_call(args[3]);

@@ -12,8 +12,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-enum { MAX_THREADS = 64 };
-
 typedef struct {
     _Alignas(64) atomic_size_t next;
     size_t end;
@@ -115,8 +113,6 @@ static int submit(Job *job, int helpers) {
 }
 
 void pool_run(pool_task task, void *context, size_t count, int threads) {
-    if (threads < 1) threads = 1;
-    if (threads > MAX_THREADS) threads = MAX_THREADS;
     Run runs[MAX_THREADS];
     for (int k = 0; k < threads; k++) {
         atomic_init(&runs[k].next, count * k / threads);
