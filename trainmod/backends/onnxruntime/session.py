@@ -18,6 +18,7 @@ from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
 from trainmod.backends.onnxruntime.format.index_probes import add_probes
+from trainmod.backends.onnxruntime.panels import multiply_in_panels
 from trainmod.backends.options import LoadOptions
 from trainmod.io.blob import is_view
 from trainmod.module.manifest import Port
@@ -53,9 +54,12 @@ class BoundSession:
         probed = {name: aligned_zeros((3,), np.int64) for name in probes}
         self._probes = [(probes[name], array) for name, array in probed.items()]
         filled = {**filled, **probed}
+        self._has_budget = program.manifest.max_memory is not None and not on_device
+        self._trains = program.manifest.methods[method].trains
+        if self._trains and not (on_device or self._has_budget or program.foreign):
+            multiply_in_panels(model, program)
         data, fed = opening.serialized(program, model, needed, declared, [*outputs, *filled])
         del model  # before the runtime makes its own copies
-        self._has_budget = program.manifest.max_memory is not None and not on_device
         if self._has_budget:
             trim_heap()
         is_step = bool(runnable.gradients)
@@ -66,7 +70,6 @@ class BoundSession:
         session = opening.open_session(data, options, settings())
         del data
         self._binding = Binding(session) if on_device else cpu_binding(session)
-        self._trains = program.manifest.methods[method].trains
         if self._has_budget:
             self._binding.shrink_after_runs()
             trim_heap()
