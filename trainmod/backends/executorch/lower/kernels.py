@@ -47,6 +47,8 @@ class Item:
     scalar: Value
 
 
+_FEW_RUNS, _SHORT_MOVE = 64, 8192
+
 # Not its square root, which gives NaN for infinity, its sine, which is poor for large angles, or
 # its logarithm, which is poor near 1.
 _UNARY_NODES = {
@@ -95,7 +97,7 @@ def choose(value: Value, sizes: Sizes) -> Node | Kernel:
     if _is_only_sized(value):
         return Kernel("empty.out", (value.shape, None))  # it sets the size, and writes nothing
     node = _required_node(value)
-    if node is None and sizes.suits_xnnpack(value):
+    if node is None and sizes.suits_xnnpack(value) and not _is_short_move(value, sizes):
         node = _faster_node(value)
     return node or _kernel(value)
 
@@ -106,6 +108,14 @@ def _is_only_sized(value: Value) -> bool:
         case Value(own.EMPTY | own.STACK) | Value(own.AFTER, [Value(own.STACK), _]):
             return True
     return value.op is prims.SLICE and offset_in_input(value) is not None
+
+
+def _is_short_move(value: Value, sizes: Sizes) -> bool:
+    """Whether `value` is a few runs of memory, which a kernel copies sooner than XNNPACK starts."""
+    if value.op not in (own.COPY, prims.SLICE, prims.CONCAT) or value.attrs.get("step", 1) != 1:
+        return False
+    runs = math.prod(sizes.shape(value)[: value.attrs.get("axis", 0)]) * len(value.inputs)
+    return runs <= _FEW_RUNS and sizes.count(value) <= _SHORT_MOVE
 
 
 def _required_node(value: Value) -> Node | None:
