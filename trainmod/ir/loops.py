@@ -115,6 +115,20 @@ def scan(
     `step` is called once. It may use any other values, and whatever it computes from those alone
     is computed before the loop.
     """
+    loop = new_scan(step, state, sequences, steps, reverse=reverse)
+    found = [result(loop, index) for index in range(len(loop["body"].graph.results))]
+    return state if steps == 0 else found[: len(state)], found[len(state) :]
+
+
+def result(loop: Value, index: int) -> Value:
+    shape, dtype = loop["body"].result_types(loop["steps"])[index]
+    if 0 in shape:
+        return ops.full(shape, 0, dtype)
+    return Value(RESULT, [loop], index=index, shape=shape, dtype=dtype)
+
+
+def new_scan(step: Step, state: Values, sequences: Values, steps: Dim, *, reverse: bool) -> Value:
+    """The loop of which `scan` gives the results."""
     carried = [_parameter(i, x.shape, x.dtype) for i, x in enumerate(state)]
     entries = [_parameter(i, x.shape[1:], x.dtype) for i, x in enumerate(sequences, len(state))]
     following, outputs = step(carried, entries)
@@ -123,14 +137,7 @@ def scan(
     renamed = {x: _parameter(i, x.shape, x.dtype) for i, x in enumerate(shared, len(own))}
     graph = Graph.of(substituted(Graph(tuple(results), tuple(inside)), renamed))
     body = Body((*own, *renamed.values()), graph, len(carried), len(entries))
-    loop = Value(SCAN, [*state, *sequences, *shared], body=body, steps=steps, reverse=reverse)
-    found = [
-        ops.full(shape, 0, dtype)
-        if 0 in shape
-        else Value(RESULT, [loop], index=index, shape=shape, dtype=dtype)
-        for index, (shape, dtype) in enumerate(body.result_types(steps))
-    ]
-    return state if steps == 0 else found[: len(state)], found[len(state) :]
+    return Value(SCAN, [*state, *sequences, *shared], body=body, steps=steps, reverse=reverse)
 
 
 def _parameter(position: int, shape: Shape, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import walk
+from trainmod.ir.loops import RESULT
 from trainmod.ir.padding.axes import chosen, fitted
 from trainmod.ir.value import INT, Value
 
@@ -86,13 +87,22 @@ class Choice:
             elif (a, b) in merged:
                 continue
             # Each value is paired once, so that the graph cannot grow with the square of its size.
-            elif _are_alike(a, b) and self._paired.isdisjoint((a, b)):
+            elif self._may_pair(a, b):
                 self._paired.update((a, b))
                 pending.append(((a, b), True))
                 pending += [(pair, False) for pair in zip(a.inputs, b.inputs, strict=True)]
             else:
                 merged[a, b] = chosen(self._condition, a, b)
         return merged[root[0], root[1]]
+
+    def _may_pair(self, a: Value, b: Value) -> bool:
+        if not _are_alike(a, b) or not self._paired.isdisjoint((a, b)):
+            return False
+        if a.op is not RESULT:
+            return True
+        # There is no choosing between two loops, only between their operands or their results.
+        loops = a.inputs[0], b.inputs[0]
+        return loops[0] is loops[1] or loops in self._merged or self._may_pair(*loops)
 
 
 def _untrimmed(x: Value) -> tuple[Value, dict[int, Value]]:

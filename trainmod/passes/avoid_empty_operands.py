@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmod.extents import Extent
-from trainmod.ir import dims, ops
+from trainmod.ir import dims, loops, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.samples import Samples
@@ -69,4 +69,7 @@ def avoid_empty_operands(graph: Graph, bounds: dims.Bounds, conditions: Sequence
             return result / dims.numel(value.inputs[0].shape[i] for i in value["axes"])
         return result
 
-    return graph.replace(rule)
+    def rewritten(graph: Graph) -> Graph:
+        return loops.map_bodies(graph, rewritten).replace(rule)
+
+    return rewritten(graph)

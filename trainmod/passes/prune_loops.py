@@ -15,11 +15,15 @@ def prune_loops(graph: Graph) -> Graph:
     """Drop the outputs, state and sequences that no result depends on, and simplify each body."""
     while loops.has_loops(graph):
         size = _size(graph)
-        graph = loops.map_bodies(loops.replace_loops(graph, _pruned), simplify)
+        graph = loops.map_bodies(loops.replace_loops(graph, _pruned), _tidy)
         # What a loop no longer reads may have been another's output.
         if _size(graph) >= size:
             break
     return graph
+
+
+def _tidy(body: Graph) -> Graph:
+    return simplify(prune_loops(body))
 
 
 def _size(graph: Graph) -> int:

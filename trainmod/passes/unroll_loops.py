@@ -7,9 +7,11 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass
 
+_MOST_STEPS = 3
+
 
 @graph_pass()
-def unroll_loops(graph: Graph, most_steps: int) -> Graph:
+def unroll_loops(graph: Graph, most_steps: int = _MOST_STEPS) -> Graph:
     """Unroll each loop whose number of steps is fixed, and at most `most_steps`."""
 
     def rule(loop: Value, _: set[int]) -> dict[int, Value]:

@@ -27,7 +27,7 @@ class Axes:
     def __init__(
         self, ranges: Ranges, sources: Mapping[Count, Value], padded: Callable[[Value], Value]
     ) -> None:
-        self._ranges, self._sources, self._padded = ranges, sources, padded
+        self._ranges, self._sources, self.padded = ranges, sources, padded
         self.capacity = functools.cache(self._capacity)
         self.number = functools.cache(self._number)
 
@@ -48,13 +48,13 @@ class Axes:
     def _number(self, size: Any) -> Value:
         """The scalar that a formula, or a relation between formulas, comes to."""
         if isinstance(size, Count):
-            return self._padded(self._sources[size])
+            return self.padded(self._sources[size])
         if isinstance(size, sympy.logic.boolalg.BooleanAtom):
             return ops.constant(bool(size), BOOL)
         if type(size) in _RELATIONS:
             return _RELATIONS[type(size)](*map(self.number, size.args))
         if not sympy.sympify(size).is_integer:
-            return self._padded(ops.as_value(size, FLOAT))
+            return self.padded(ops.as_value(size, FLOAT))
         if not counts_in(size):
             return ops.as_value(size, INT)
         if size.is_Pow and size.exp.is_Integer and size.exp > 0:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainmod.ir import dims, ops
+from trainmod.ir import dims, loops, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.counts import counts_in
 from trainmod.ir.dims import Dim, Shape
+from trainmod.ir.graph import Graph
 from trainmod.ir.padding.axes import Axes, chosen, clamped, fitted, picked, places
 from trainmod.ir.primitive import with_size
 from trainmod.ir.value import FLOAT, INT, Value
@@ -22,6 +23,10 @@ from trainmod.ir.value import FLOAT, INT, Value
 
 def padded(axes: Axes, value: Value, inputs: Sequence[Value]) -> Value:
     """`value`, from the padded forms of its inputs."""
+    if value.op is loops.SCAN:
+        return _scan(axes, value, inputs)
+    if value.op is loops.RESULT:
+        return loops.result(inputs[0], value["index"])
     shape = axes.shape(value.shape)
     return fitted(_padded(axes, value, inputs, shape), shape)
 
@@ -94,6 +99,29 @@ def _padded(axes: Axes, value: Value, inputs: Sequence[Value], shape: Shape) -> 
         case op, _ if "shape" in op.attributes:
             return Value(op, inputs, **value.attrs | {"shape": shape})
     raise NotImplementedError(f"{value.op} does not take a size that depends on values")
+
+
+def _scan(axes: Axes, value: Value, inputs: Sequence[Value]) -> Value:
+    """A step in the padding leaves the state as it is."""
+    body, steps = value["body"], axes.capacity(value["steps"])
+    parameters = [axes.padded(x) for x in body.parameters]
+    graph = Graph.of(map(axes.padded, body.graph.results))
+    shapes = [x.shape for x in parameters]
+    state, sequences, shared = body.split([*zip(inputs, shapes, strict=True)])
+    scanned = [fitted(x, (steps, *shape)) for x, shape in sequences]
+    if has_padding := bool(counts_in(value["steps"])):
+        scanned.append(ops.arange(steps) < axes.number(value["steps"]))
+    others = [fitted(*pair) for pair in shared]
+
+    def step(old: loops.Values, entries: loops.Values) -> tuple[loops.Values, loops.Values]:
+        arguments = [*old, *entries[: body.scanned], *others]
+        results = loops.substituted(graph, dict(zip(parameters, arguments, strict=True)))
+        pairs = [(fitted(new, x.shape), x) for new, x in zip(results, old, strict=False)]
+        following = [chosen(entries[-1], new, x) if has_padding else new for new, x in pairs]
+        return following, results[len(old) :]
+
+    first = [fitted(*pair) for pair in state]
+    return loops.new_scan(step, first, scanned, steps, reverse=value["reverse"])
 
 
 def _unit(op: object, x: Value) -> float:

@@ -45,13 +45,6 @@ class Names:
         return self._known[key]
 
 
-def value_info(name: str, shape: dims.Shape, dtype: np.dtype[Any]) -> onnx.ValueInfoProto:
-    sizes = [size if dims.is_static(size) else str(size) for size in shape]
-    return onnx.helper.make_tensor_value_info(
-        name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
-    )
-
-
 class Builder:
     """The nodes of one graph. Each method adds some, and returns the name of their result."""
 

@@ -10,13 +10,14 @@ import onnx
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower import stored
-from trainmod.backends.onnxruntime.lower.builder import Builder, Names, value_info
+from trainmod.backends.onnxruntime.lower.builder import Builder, Names
 from trainmod.backends.onnxruntime.lower.fusions import fuse
 from trainmod.backends.onnxruntime.lower.loops import lower_scan
 from trainmod.backends.onnxruntime.lower.operators import lower_value, product
 from trainmod.ir import dims, loops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
+from trainmod.ir.ops import DType
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.plain import PlainModel
 from trainmod.ir.program import JointMethod
@@ -39,10 +40,10 @@ def lower_graph(
     b = Builder(names, method.symbol_sources())
     outputs = b.outputs(graph.results, lower_values(b, graph, {}))
     read = [value["name"] for value in graph if value.op is prims.STATE]
-    ports = [value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
+    ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
     for fqn in dict.fromkeys([*own_state, *read]):
-        ports.append(value_info(fqn, state[fqn].shape, state[fqn].dtype))
-    results = [value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
+        ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
+    results = [_value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
     return onnx.helper.make_graph(b.nodes, title, ports, results)
 
 
@@ -89,6 +90,13 @@ def lower_values(b: Builder, graph: Graph, given: Mapping[Value, str]) -> dict[V
         else:
             lowered[value] = lower_value(b, value, [lowered[x] for x in value.inputs])
     return lowered
+
+
+def _value_info(name: str, shape: dims.Shape, dtype: DType) -> onnx.ValueInfoProto:
+    sizes = [size if dims.is_static(size) else str(size) for size in shape]
+    return onnx.helper.make_tensor_value_info(
+        name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes
+    )
 
 
 def _sums_of_products(graph: Graph) -> dict[Value, tuple[Value, Value]]:
