@@ -22,6 +22,7 @@ from trainmod.ir.value import Value
 from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
 from trainmod.passes.avoid_empty_operands import avoid_empty_operands
+from trainmod.passes.expose_rows import note_row_gradients
 from trainmod.planner.programs import plan_program
 
 
@@ -50,7 +51,7 @@ def compile_program(
     )
     progress.report("planning memory")
     program = Program(manifest, methods, traced.state)
-    return plan_program(program, backend.memory_model(), max_memory, reserved)
+    return note_row_gradients(plan_program(program, backend.memory_model(), max_memory, reserved))
 
 
 def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:
