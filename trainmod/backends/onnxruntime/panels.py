@@ -21,7 +21,7 @@ from trainmod.io.blob import is_view
 # The outputs in a panel.
 _WIDTH = 32
 # With fewer inputs, putting the panels' results side by side takes longer than they save.
-_LEAST_DEPTH = 384
+_LEAST_DEPTH = 512
 _FEWEST_PANELS = 4
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from trainmod.backends.onnxruntime.lower.speed import speed_up
 from trainmod.backends.onnxruntime.lower.stored import NODE, has_loss, node
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
@@ -19,7 +20,8 @@ _FEW_QUERIES = 8
 
 
 def fuse(graph: Graph) -> Graph:
-    """`graph` in fewer and cheaper nodes, if it has integer products and no loss."""
+    """`graph` in fewer and cheaper nodes. Most are for one with integer products and no loss."""
+    graph = speed_up(graph)
     if has_loss(graph) or not any(x.op is NODE and x["kind"] in _INTEGER_PRODUCTS for x in graph):
         return graph
     uses = graph.uses()
