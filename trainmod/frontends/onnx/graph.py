@@ -62,6 +62,13 @@ class Graph:
     def reads(self) -> set[str]:
         return {*self.outputs, *(name for node in self.nodes for name in node.reads())}
 
+    def outer_names(self) -> list[str]:
+        """The tensors that it reads from the graph around it."""
+        nodes = list(self.all_nodes())
+        graphs = [self, *(graph for node in nodes for graph in node.graphs)]
+        own = {name for graph in graphs for name in graph.inputs}
+        return sorted(self.reads() - own - {name for node in nodes for name in node.outputs})
+
     def pruned(self, outputs: Sequence[str]) -> Graph:
         """The graph that computes only `outputs`."""
         needed, kept = set(outputs), []

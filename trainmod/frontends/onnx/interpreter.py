@@ -42,6 +42,9 @@ class Scope:
             self.values[name] = value
         return self.values.get(name) if name else None
 
+    def holding(self, values: dict[str, Any]) -> Scope:
+        return replace(self, values=values)
+
     def is_stored(self, name: str) -> bool:
         return name in self.stored
 

@@ -30,6 +30,12 @@ class Runner(Protocol):
     ) -> list[Any]:
         """The outputs of a node's graph. Each value from outside it goes through `outer`."""
 
+    def get(self, name: str) -> Any:
+        """The value of `name`."""
+
+    def holding(self, values: dict[str, Any]) -> Runner:
+        """A runner with these values, which last after the node has run."""
+
     def is_stored(self, name: str) -> bool:
         """Whether `name` is one of the module's own tensors."""
 
