@@ -1,0 +1,103 @@
+"""Leave out the rows that no result depends on, and those that are zero.
+
+They are the padding that attention hides, the tokens whose labels are ignored, and those that a
+classifier does not read. Which they are is found from the batch as each step runs.
+
+    masks     a mask, and how it lies on a tensor
+    sources   where masks come from
+    facts     where each value may be other than zero, and where it is needed
+    rows      a choice of rows, and its indices
+    regions   which values are computed on which rows
+    packing   the regions, written out
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+
+from trainmod.ir import dims
+from trainmod.ir import primitives as prims
+from trainmod.ir.graph import Graph, walk
+from trainmod.ir.samples import Samples
+from trainmod.ir.value import Value
+from trainmod.passes.checked import graph_pass, has_no_placeholders
+from trainmod.passes.skipping.facts import Facts
+from trainmod.passes.skipping.masks import spread
+from trainmod.passes.skipping.packing import Packer
+from trainmod.passes.skipping.regions import Regions
+from trainmod.passes.skipping.rows import Indices, Rows, entries_of, indices_of
+from trainmod.passes.skipping.sources import Sources
+
+# Costs, in multiply-adds: to write one entry, to start one copy, and to find a choice's indices.
+_ENTRY, _MOVE, _INDICES = 15, 100_000, 2_000_000
+# What a batch that needs every row may lose, as a part of the whole graph's time.
+_RISK = 0.025
+# The part of the rows that a batch is taken not to need.
+_EXPECTED = 0.25
+
+
+@graph_pass(requires=[has_no_placeholders])
+def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool) -> Graph:
+    """Compute products, and the row-wise work around them, only for the rows that matter.
+
+    Unless the graph `is_whole`, a result may be asked for alone, and is given no new input to
+    need. The rounding of sums changes, and a NaN or an infinity in a row that is left out may not
+    spread. No other pass may follow, as this one adds sizes that have no bounds.
+    """
+    if any(least == 0 for least, _ in bounds.values()):
+        return graph
+    reads = [_inputs_of(x) for x in graph.results] if not is_whole else [_inputs_of(*graph.results)]
+    sources = Sources(graph, frozenset.intersection(*reads))
+    facts, samples = Facts(graph, sources), Samples(bounds)
+    names = (f"rows {number}" for number in itertools.count())
+    refused: set[Rows] = set()
+
+    @functools.cache
+    def indices(rows: Rows) -> Indices:
+        return indices_of(sources.in_order(rows.cover), rows.count, next(names))
+
+    @functools.cache
+    def is_possible(rows: Rows) -> bool:
+        is_never_empty = dims.is_static(rows.count) or (samples.greatest(-rows.count) or 0) < 0
+        lines_up = all(spread(mask, (rows.count,)) is not None for mask in rows.cover)
+        return is_never_empty and lines_up
+
+    def is_open(rows: Rows) -> bool:
+        return rows not in refused and is_possible(rows)
+
+    while True:
+        regions = Regions(graph, facts, sources, is_open)
+        if not regions.mapped:
+            return graph
+        packer = Packer(facts, regions, indices)
+        packed = packer.rewrite(graph)
+        work: Counter[Rows] = Counter()
+        for value, rows in (regions.mapped | regions.summed).items():
+            work[rows] += _cost(value)
+        moves = Counter(dict.fromkeys(work, _INDICES))
+        for value in filter(packer.moves.__contains__, packed):
+            moves[packer.moves[value]] += _MOVE + _cost(value)
+        total = sum(map(_cost, graph))
+        poor = {x for x in work if not _pays(indices(x).share, work[x], moves[x], total)}
+        if not poor:
+            return packed
+        refused.update(poor)
+
+
+def _pays(share: float | None, work: int, moves: int, total: int) -> bool:
+    if share is not None:
+        return moves < (1 - share) * work
+    return moves < _EXPECTED * work and moves < _RISK * total
+
+
+def _cost(value: Value) -> int:
+    if value.op is prims.MATMUL:
+        depth = value.inputs[0].shape[-2 if value["transpose_a"] else -1]
+        return entries_of(value) * (dims.example_of(depth) + _ENTRY)
+    return 0 if value.op is prims.RESHAPE or not value.inputs else _ENTRY * entries_of(value)
+
+
+def _inputs_of(*results: Value) -> frozenset[str]:
+    return frozenset(x["name"] for x in walk(results) if x.op is prims.INPUT)
