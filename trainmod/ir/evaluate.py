@@ -11,6 +11,7 @@ from trainmod.arrays import Array
 from trainmod.ir import dims, loops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph, walk
+from trainmod.ir.prefix import PREFIX
 from trainmod.ir.value import Value
 
 
@@ -28,6 +29,8 @@ def evaluate(
 def _run(graph: Graph, given: Mapping[Value, Array], sizes: Mapping[str, int]) -> list[Array]:
     arrays: dict[Value, Any] = dict(given)
     for value in graph:
+        if value.op is PREFIX:
+            sizes = {**sizes, value["length"].name: int(arrays[value.inputs[1]])}
         if value not in arrays:
             run = _scan if value.op is loops.SCAN else apply
             arrays[value] = run(value, [arrays[x] for x in value.inputs], sizes)

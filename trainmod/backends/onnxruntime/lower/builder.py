@@ -95,6 +95,11 @@ class Builder:
     def slice(self, x: str, *, axis: int, start: dims.Dim, end: dims.Dim, step: int) -> str:
         return self.node("Slice", x, *map(self.vector, (start, end, axis, step)))
 
+    def prefix(self, x: str, count: str, length: str) -> str:
+        """The first `count` entries of the vector `x`. The symbol `length` is their number."""
+        self._extents[length] = self.node("Unsqueeze", count, self.vector(0))
+        return self.node("Slice", x, self.vector(0), self._extents[length])
+
     def literal(self, value: Any, dtype: np.dtype[Any] = INT) -> str:
         return self.names.constant(np.asarray(value).astype(dtype))
 
