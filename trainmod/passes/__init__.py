@@ -17,6 +17,8 @@ from trainmod.passes.fold_constants import fold_constants
 from trainmod.passes.group_small_factors import group_small_factors
 from trainmod.passes.pool_first import pool_first
 from trainmod.passes.prefer_channels_last import prefer_channels_last
+from trainmod.passes.prune_loops import prune_loops
+from trainmod.passes.read_loop_ends import read_loop_ends
 from trainmod.passes.recompute_gelu import recompute_gelu
 from trainmod.passes.schedule_masks_early import schedule_masks_early
 from trainmod.passes.share_repeated_operands import share_repeated_operands
@@ -24,6 +26,7 @@ from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_reshapes import sink_reshapes
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
+from trainmod.passes.unroll_loops import unroll_loops
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,15 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
     """Run the passes on every graph of a program, to make each ready for a lowering."""
     for graph in graphs:
         observe("trace", graph)
-    early = [expand_draws, expand_requirements, simplify, absorb_scale_and_shift, pool_first]
+    early = [
+        expand_draws,
+        expand_requirements,
+        prune_loops,
+        unroll_loops,
+        simplify,
+        absorb_scale_and_shift,
+        pool_first,
+    ]
     if target.channels_last:
         early.append(prefer_channels_last)
     late = [
@@ -47,6 +58,7 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         recompute_gelu,
         simplify,
         sink_transposes,
+        read_loop_ends,
         simplify,
         group_small_factors,
         stage_long_sums,
