@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 
 from trainmod.arrays import Array
+from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import NodeProto
 
 
@@ -21,6 +22,8 @@ def fold_views(
     for node in nodes:
         if not renamed.keys().isdisjoint(node.input):
             node.input[:] = [renamed.get(name, name) for name in node.input]
+        for inner in edit.subgraphs(node):
+            edit.rename(inner, renamed)
         rows = _rows(node, arrays) if node.op_type == "Slice" else None
         if rows is None or node.output[0] in outputs:
             kept.append(node)

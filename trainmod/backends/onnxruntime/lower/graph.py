@@ -66,7 +66,7 @@ def _fused_product(value: Value) -> Value | None:
 def lower_values(b: Builder, graph: Graph, given: Mapping[Value, str]) -> dict[Value, str]:
     """Add the nodes of `graph` in its order, and return the name of each value that has one.
 
-    `given` names the parameters of a loop's body.
+    A loop has that of its first result. `given` names the parameters of a loop's body.
     """
     sums, splits = _sums_of_products(graph), _splits(graph)
     absorbed = {matmul for matmul, _ in sums.values()}
@@ -85,6 +85,7 @@ def lower_values(b: Builder, graph: Graph, given: Mapping[Value, str]) -> dict[V
         elif value.op is loops.SCAN:
             operands = [lowered[x] for x in value.inputs]
             results_of[value] = lower_scan(b, value, operands, lower_values)
+            lowered[value] = results_of[value][0]
         elif value.op is loops.RESULT:
             lowered[value] = results_of[value.inputs[0]][value["index"]]
         else:
