@@ -23,6 +23,7 @@ from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
 from trainmod.passes.avoid_empty_operands import avoid_empty_operands
 from trainmod.passes.expose_rows import note_row_gradients
+from trainmod.passes.skipping import skip_unneeded
 from trainmod.planner.programs import plan_program
 
 
@@ -51,7 +52,10 @@ def compile_program(
     )
     progress.report("planning memory")
     program = Program(manifest, methods, traced.state)
-    return note_row_gradients(plan_program(program, backend.memory_model(), max_memory, reserved))
+    program = plan_program(program, backend.memory_model(), max_memory, reserved)
+    if max_memory is None:  # a budget is kept only at the sizes that were planned
+        program = skip_unneeded(program)
+    return note_row_gradients(program)
 
 
 def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:

@@ -13,6 +13,7 @@ classifier does not read. Which they are is found from the batch as each step ru
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -20,6 +21,7 @@ from collections import Counter
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph, walk
+from trainmod.ir.program import JointMethod, Program
 from trainmod.ir.samples import Samples
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass, has_no_placeholders
@@ -36,6 +38,18 @@ _ENTRY, _MOVE, _INDICES = 15, 100_000, 2_000_000
 _RISK = 0.025
 # The part of the rows that a batch is taken not to need.
 _EXPECTED = 0.25
+
+
+def skip_unneeded(program: Program) -> Program:
+    """`program`, with no work on padding and ignored tokens in the methods that have a loss."""
+    methods = dict(program.methods)
+    for name, described in program.manifest.methods.items():
+        if described.trains:
+            graphs, bounds = methods[name], described.symbols
+            training = skip_rows(graphs.training, bounds, is_whole=True)
+            evaluation = skip_rows(graphs.evaluation, bounds, is_whole=False)
+            methods[name] = JointMethod(graphs.inputs, training, evaluation)
+    return dataclasses.replace(program, methods=methods)
 
 
 @graph_pass(requires=[has_no_placeholders])
