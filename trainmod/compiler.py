@@ -22,6 +22,7 @@ from trainmod.ir.value import Value
 from trainmod.module.manifest import Manifest, MethodManifest, Port
 from trainmod.module.signature import split_step
 from trainmod.passes.avoid_empty_operands import avoid_empty_operands
+from trainmod.passes.block_loops import block_loops
 from trainmod.passes.expose_rows import note_row_gradients
 from trainmod.passes.skipping import skip_unneeded
 from trainmod.planner.programs import plan_program
@@ -40,7 +41,7 @@ def compile_program(
     for name, method in traced.methods.items():
         bounds = _closed_bounds(method.sizes) if backend.bounded_sizes else method.sizes.bounds
         described[name] = _describe(method, optimised[name], bounds)
-        methods[name] = _without_empty_operands(optimised[name], described[name])
+        methods[name] = _for_allowed_sizes(optimised[name], described[name])
     frozen = traced.frozen
     manifest = Manifest(
         methods=described,
@@ -117,10 +118,11 @@ def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
     )
 
 
-def _without_empty_operands(graphs: JointMethod, described: MethodManifest) -> JointMethod:
-    """Run the one pass that depends on the sizes that the manifest allows."""
+def _for_allowed_sizes(graphs: JointMethod, described: MethodManifest) -> JointMethod:
+    """Run the passes that depend on the sizes that the manifest allows."""
+    bounds = described.symbols
     training, evaluation = (
-        avoid_empty_operands(graph, described.symbols, described.conditions)
+        avoid_empty_operands(block_loops(graph, bounds), bounds, described.conditions)
         for graph in (graphs.training, graphs.evaluation)
     )
     return JointMethod(graphs.inputs, training, evaluation)
