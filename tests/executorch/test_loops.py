@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.exporter.graphs import Case
+from trainmod.backends.executorch.format import container
 from trainmod.errors import ExportError
 from trainmod.ir import dims, loops, ops
 from trainmod.ir.value import FLOAT, INT
@@ -62,7 +63,12 @@ def scanned(case, step, steps, batch, reverse=False):
     return [*lasts, *stacks]
 
 
-def check(case, found, folder):
+def check(case, found, folder, *, with_long_loop=True):
+    if with_long_loop:  # which keeps the others from being unrolled
+        xs = case.floats(2000)
+        found["long"], _ = loops.scan(
+            lambda s, e: ([s[0] * 0.5 + e[0]], []), [case.floats()], [xs], 2000
+        )
     named = {f"{name} {i}": x for name, xs in found.items() for i, x in enumerate(xs)}
     case.check(named, folder, atol=1e-4)
 
@@ -76,6 +82,16 @@ def test_each_kind_of_step(steps, batch, reverse, tmp_path):
     table = STEPS | FIXED_STEPS if batch == 8 else STEPS
     found = {name: scanned(case, step, steps, batch, reverse) for name, step in table.items()}
     check(case, found, tmp_path)
+
+
+@pytest.mark.parametrize(("steps", "has_jumps"), [(5, False), (500, True)])
+def test_only_short_loops_are_unrolled(steps, has_jumps, tmp_path):
+    case = Case("executorch")
+    found = {name: scanned(case, STEPS[name], steps, 8) for name in ("swapped", "selection")}
+    check(case, found, tmp_path, with_long_loop=False)
+    plan = container.read((tmp_path / "graph.pte").read_bytes(), "graph").plans[0]
+    kinds = {x["instr_args"][0] for x in plan["chains"][0]["instructions"]}
+    assert ("JumpFalseCall" in kinds) == has_jumps
 
 
 def test_state_that_is_joined_whole_numbers_and_empty_tensors(tmp_path):
