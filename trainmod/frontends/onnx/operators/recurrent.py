@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainmod.frontends.onnx.graph import UnsupportedError
-from trainmod.frontends.onnx.operators.control import unroll
 from trainmod.frontends.onnx.operators.indexing import reverse_sequence
 from trainmod.frontends.onnx.operators.registry import Call, operator
+from trainmod.frontends.onnx.operators.scans import run_steps
+from trainmod.frontends.torch.operators.composites.loops import Tensors
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -142,7 +143,7 @@ def recurrent(
                 linear_before_reset=linear_before_reset,
             )
             projected = F.linear(sequence, weight_ih[d], bias_ih)
-            output, state = _run_steps(getattr(cell, op.lower()), projected, state, lengths)
+            output, state = _run_cell(op, cell, projected, state, lengths)
         runs.append([_reversed(output, lengths) if is_reversed else output, *state])
     outputs, *lasts = zip(*runs, strict=True)
     y = torch.stack(outputs, 1)
@@ -180,21 +181,21 @@ def _run_fused(
     return output, [s[0] for s in lasts]
 
 
-def _run_steps(
-    cell: Callable[..., list[Tensor]],
-    projected: Tensor,
-    state: list[Tensor],
-    lengths: Tensor | None,
+def _run_cell(
+    op: str, cell: _Cell, projected: Tensor, state: Tensors, lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
-    def step(state: list[Tensor], items: list[Tensor]) -> list[Tensor]:
-        new = cell(items[0], *state)
+    weights = {name: x for name, x in vars(cell).items() if isinstance(x, Tensor)}
+
+    def step(old: Tensors, entries: Tensors, shared: Tensors) -> tuple[Tensors, Tensors]:
+        given: dict[str, Any] = dict(zip(weights, shared, strict=True))
+        new = getattr(replace(cell, **given), op.lower())(entries[0], *old)
         if lengths is None:
-            return [*new, new[0]]
-        kept = [torch.where(items[1], a, b) for a, b in zip(new, state, strict=True)]
-        return [*kept, torch.where(items[1], new[0], 0.0)]
+            return new, new[:1]
+        kept = [torch.where(entries[1], a, b) for a, b in zip(new, old, strict=True)]
+        return kept, [torch.where(entries[1], new[0], 0.0)]
 
     sequences = [projected]
     if lengths is not None:
         sequences.append(torch.arange(projected.shape[0])[:, None, None] < lengths[:, None])
-    state, (output,) = unroll(step, state, sequences)
-    return output, state
+    last, (output,) = run_steps(step, state, sequences, [*weights.values()])
+    return output, list(last)

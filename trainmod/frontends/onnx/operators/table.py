@@ -21,7 +21,7 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 FAMILIES = (
     *("activations", "control", "convolution", "elementwise", "indexing", "losses", "microsoft"),
     *("ml", "normalization", "pooling", "products", "quantised", "randomness", "recurrent"),
-    *("reductions", "resampling", "sequences", "shapes", "signals"),
+    *("reductions", "resampling", "scans", "sequences", "shapes", "signals"),
 )
 # They choose a precision, or matter only to types that are refused.
 _IGNORED_ATTRIBUTES = ("stash_type", "precision", "saturate", "round_mode")
