@@ -33,6 +33,7 @@ exp = functools.partial(unary, prims.EXP)
 log = functools.partial(unary, prims.LOG)
 sqrt = functools.partial(unary, prims.SQRT)
 sigmoid = functools.partial(unary, prims.SIGMOID)
+gate = functools.partial(unary, prims.GATE)
 tanh = functools.partial(unary, prims.TANH)
 
 

@@ -158,6 +158,8 @@ COMPARISONS = frozenset(
 )
 # `approximate` is whether it is the tanh form.
 GELU = _row("gelu", [FLOATS], ["approximate"], like_first, kernels.gelu)
+# A sigmoid whose error may be absolute, as is enough for a factor. It may be 0 from -18 down.
+GATE = Primitive("gate", [FLOATS], [], like_first, SIGMOID.evaluate)
 # The bounds are floats, perhaps infinite.
 CLAMP = _row("clamp", [FLOATS], ["low", "high"], like_first, lambda x, low, high: x.clip(low, high))
 WHERE = _row("where", [BOOLS, NUMBERS, NUMBERS], [], _where, np.where)
@@ -168,7 +170,7 @@ CAST = _row(
     lambda x, dtype: TensorType(x.shape, dtype),
     lambda x, dtype: x.astype(dtype),
 )
-ELEMENTWISE = UNARY | BINARY | COMPARISONS | {GELU, CLAMP, WHERE, CAST}
+ELEMENTWISE = UNARY | BINARY | COMPARISONS | {GELU, GATE, CLAMP, WHERE, CAST}
 
 
 # Along axes. An axis that is reduced is kept, with size 1.

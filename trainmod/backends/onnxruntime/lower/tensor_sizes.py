@@ -13,12 +13,19 @@ from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.graphs import OPSET
 from trainmod.backends.onnxruntime.lower.builder import Builder, Names
 from trainmod.backends.onnxruntime.lower.graph import lower_values, prepared
-from trainmod.ir import dims
+from trainmod.ir import dims, loops
+from trainmod.ir import primitives as prims
 from trainmod.ir.primitive import TensorType
+from trainmod.ir.value import Value
 from trainmod.planner import Job
 
 # No longer vector is a shape, a list of axes or the like.
 _LONGEST_SHAPE = 32
+_ONE_BUFFER = {
+    *(loops.RESULT, prims.MATMUL, prims.TRANSPOSE, prims.SLICE, prims.CONCAT, prims.PAD),
+    *(prims.ADD, prims.SUB, prims.MUL, prims.GATE, prims.TANH, prims.EXP, prims.LOG),
+}
+_MOST_BUFFERS = 3
 
 
 class Lowered(NamedTuple):
@@ -26,6 +33,8 @@ class Lowered(NamedTuple):
     types: dict[str, TensorType]
     results: set[str]
     names: Names
+    # What each loop takes for itself, by the name of its first result.
+    loop_scratch: dict[str, list[int]]
 
     def nbytes(self, name: str) -> int:
         shape, dtype = self.types[name]
@@ -65,6 +74,12 @@ def lower_with_sizes(job: Job, *, in_order: bool) -> Lowered:
     known = b.names.constants | b.sizes
     types = {x["name"]: TensorType(job.largest.shape(x), x.dtype) for x in job.inputs}
     types |= {name: TensorType(job.largest.shape(x), x.dtype) for x, name in names.items()}
+    scans = {name: x for x, name in names.items() if x.op is loops.SCAN}
+    for node in b.nodes:
+        if (loop := scans.get(node.output[0])) is not None:
+            kinds = loop["body"].result_types(loop["steps"])
+            for name, (shape, dtype) in zip(node.output, kinds, strict=True):
+                types[name] = TensorType(tuple(map(job.largest.size, shape)), dtype)
     types |= {name: TensorType(array.shape, array.dtype) for name, array in known.items()}
     shapes = {name: array for name, array in known.items() if array.size <= _LONGEST_SHAPE}
     inferred: dict[Hashable, list[TensorType]] = {}
@@ -77,7 +92,21 @@ def lower_with_sizes(job: Job, *, in_order: bool) -> Lowered:
             inferred[key] = _infer(node, types, shapes)
         types.update(zip(node.output, inferred[key], strict=True))
     results = {names[x] for x in graph.results}
-    return Lowered(b.nodes, types, results, b.names)
+    scratch = {name: [*map(job.largest.nbytes, _made_in(loop))] for name, loop in scans.items()}
+    return Lowered(b.nodes, types, results, b.names, scratch)
+
+
+def _made_in(loop: Value) -> list[Value]:
+    """The tensors that a loop may hold besides its results: its state twice, and a step's own."""
+    body = loop["body"]
+    made = 2 * list(body.parameters[: body.carried])
+    for x in body.graph:
+        if x.op is loops.SCAN:
+            made += _made_in(x)
+        elif x.inputs and x.op is not prims.RESHAPE and x not in body.graph.results:
+            # A Where has a buffer for each branch, and an exact form has a few steps.
+            made += [x] * (1 if x.op in _ONE_BUFFER else _MOST_BUFFERS)
+    return made
 
 
 def _infer(
