@@ -43,9 +43,9 @@ def clamp_sigmoids(graph: Graph, sizes: Sizes) -> Graph:
     """Clamp a sigmoid's argument. XNNPACK's is NaN for huge ones, long after it is 0 or 1."""
 
     def rule(value: Value) -> Value | None:
-        if value.op is prims.SIGMOID and sizes.suits_xnnpack(value):
+        if value.op in (prims.SIGMOID, prims.GATE) and sizes.suits_xnnpack(value):
             return ops.sigmoid(ops.clamp(value.inputs[0], -128, 128))
-        return None
+        return ops.sigmoid(value.inputs[0]) if value.op is prims.GATE else None
 
     return graph.replace(rule)
 
