@@ -1,6 +1,12 @@
-"""Builds the optimizers' kernel. Without a compiler, NumPy gives the same results more slowly."""
+"""Builds the two C extensions. Without a compiler, NumPy gives the same results more slowly."""
 
 from setuptools import Extension, setup
+
+COMMON = {
+    "define_macros": [("Py_LIMITED_API", "0x030B0000")],
+    "py_limited_api": True,
+    "optional": True,
+}
 
 kernel = Extension(
     "trainmod.optim._kernel",
@@ -10,9 +16,8 @@ kernel = Extension(
     # result; they let the compiler vectorise square roots and comparisons.
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"],
     extra_link_args=["-pthread"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
-    optional=True,
+    **COMMON,
 )
+staging = Extension("trainmod.module._staging", sources=["trainmod/module/staging.c"], **COMMON)
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[kernel, staging], options={"bdist_wheel": {"py_limited_api": "cp311"}})

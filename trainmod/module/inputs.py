@@ -41,7 +41,7 @@ class InputChecker:
         shapes: tuple[tuple[int, ...], ...] = ()
         for position, dtype in self._dtypes:
             array = arrays[position]
-            if not (type(array) is ndarray and array.dtype is dtype and array.flags.carray):
+            if not (type(array) is ndarray and array.dtype == dtype and array.flags.carray):
                 array = arrays[position] = self._converted(self._ports[position], dtype, array)
             shapes += (array.shape,)
         if shapes not in self._good_shapes:

@@ -11,6 +11,7 @@ from trainmod.arrays import Array, outputs_named
 from trainmod.errors import ArtifactError
 from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, MethodManifest, Port
+from trainmod.module.shortcut import Shortcut, allows_shortcut
 from trainmod.module.signature import JointTables, Signature, TensorSpec
 
 
@@ -56,11 +57,17 @@ class LoadedMethod:
         self.updated = [buffers[fqn] for fqn in manifest.buffers]
         self.buffers = {fqn: buffers[fqn] for fqn in manifest.buffers if fqn != RANDOM_STATE}
         self.no_gradients: str | None = "it has not made a step yet"
+        self.shortcut: Shortcut | None = None
+        # Whether to ask the backend for one after the next step.
+        self.wants_shortcut = allows_shortcut(manifest)
         self.step_outputs = outputs_named(tuple(port.name for port in manifest.outputs))
         self.step_inputs = InputChecker("a step", name, manifest, manifest.inputs)
         self.eval_inputs = InputChecker("evaluate", name, manifest, eval_ports)
         self._eval_ports = eval_ports
         self._predict_inputs: dict[tuple[str, ...], InputChecker] = {}
+
+    def forget_shortcut(self) -> None:
+        self.shortcut, self.wants_shortcut = None, allows_shortcut(self.manifest)
 
     def inputs_passed(self, inputs: object, needed: tuple[str, ...]) -> tuple[str, ...]:
         """`needed`, and any other of the method's inputs that the caller has passed as well."""

@@ -23,9 +23,13 @@ from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, Manifest, Port
 from trainmod.module.method import LoadedMethod, TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
+from trainmod.module.shortcut import BoundStep, shortcut
 from trainmod.module.signature import Signature
 
 Inputs = Sequence[Any] | Mapping[str, Any]
+
+_FAILED = "its last step failed"
+_copy = np.ndarray.copy
 
 
 class FrozenWeights(NamedTuple):
@@ -92,9 +96,21 @@ class TrainingModule(ABC):
         """Run the forward and backward passes, and return the user outputs, which are yours."""
         with self._lock:
             method = self._trainable(method_name, "execute_forward_backward")
+            if method.shortcut is not None:
+                stage, run, results = method.shortcut
+                if stage(inputs):
+                    method.no_gradients = _FAILED
+                    try:
+                        run()
+                    except Exception as error:  # the long way will fail too, and say why
+                        if is_interrupt(error):
+                            raise
+                    else:
+                        method.no_gradients = None
+                        return method.step_outputs(map(_copy, results))
             arrays = method.step_inputs.check(inputs)
             restore_buffers = snapshot(method.updated) if method.updated else None
-            method.no_gradients = "its last step failed"
+            method.no_gradients = _FAILED
             try:
                 outputs = method.step_outputs(self._step(method_name, arrays))
                 method.no_gradients = None
@@ -102,6 +118,10 @@ class TrainingModule(ABC):
                 if restore_buffers is not None:
                     restore_buffers()
                 _explain(error, method, method.step_inputs, arrays)
+            if method.wants_shortcut:
+                bound = self._bound_step(method_name)
+                method.shortcut = bound and shortcut(bound, method.manifest)
+                method.wants_shortcut = False
             return outputs
 
     def named_parameters(self, method_name: str = "forward") -> dict[str, Array]:
@@ -231,6 +251,10 @@ class TrainingModule(ABC):
     def _release(self) -> None:
         """Drop the runtime's objects, other than those that live arrays keep alive."""
 
+    def _bound_step(self, method: str) -> BoundStep | None:
+        """The step that has just been made, if one call on the same memory can make the next."""
+        return None
+
     def _needs(self, method: str, outputs: tuple[str, ...]) -> tuple[str, ...]:
         """The inputs that these eval outputs are computed from, in the method's order."""
         manifest = self._manifest.methods[method]
@@ -288,14 +312,17 @@ class TrainingModule(ABC):
         )
 
     def _trainable(self, name: str, call: str) -> LoadedMethod:
-        method = self._method(name)
-        if not method.manifest.trains:
-            raise InputError(
-                f"{name!r} is an inference method, which has no loss and trains nothing, so {call} "
-                f"does not take it. Call predict({name!r}, inputs), or pass one of "
-                f"{quoted(self.method_names)}."
-            )
-        return method
+        try:  # each further call would slow a small model's step
+            if (method := self._methods[name]).parameters:
+                return method
+        except (KeyError, TypeError):
+            pass
+        self._method(name)
+        raise InputError(
+            f"{name!r} is an inference method, which has no loss and trains nothing, so {call} "
+            f"does not take it. Call predict({name!r}, inputs), or pass one of "
+            f"{quoted(self.method_names)}."
+        )
 
     def _evaluable(self, name: str, call: str) -> LoadedMethod:
         method = self._method(name)

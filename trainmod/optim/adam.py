@@ -86,10 +86,9 @@ class Adam(Optimizer):
         l2, keep, shrink = self._decay(lr, options["weight_decay"])
         gain1, gain2 = 1 - beta1, 1 - beta2
         floor1, floor2 = _FLOORS if eps >= _LEAST_EPS else (0.0, 0.0)
-        # By position, as keywords would slow a small model's step.
-        return AdamUpdate(
-            rate, l2, keep, shrink, beta1, gain1, beta2, gain2, unbias, eps, floor1, floor2
-        )
+        fields = rate, l2, keep, shrink, beta1, gain1, beta2, gain2, unbias, eps, floor1, floor2
+        # Its own constructor is Python code, which would slow a small model's step.
+        return tuple.__new__(AdamUpdate, fields)
 
     def _decay(self, lr: float, weight_decay: float) -> tuple[float, float, float]:
         """The update's `l2`, `keep` and `shrink`."""

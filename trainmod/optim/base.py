@@ -137,7 +137,9 @@ class Optimizer(ABC):
         updates = []
         for number, offset in self._cohorts:
             group = self._groups[number]
-            updates.append(self._update(group.options, self._rate_now(group), step + offset))
+            lr = self._lr if group.lr is None else group.lr
+            rate = lr if type(lr) is float else self._rate_now(group)
+            updates.append(self._update(group.options, rate, step + offset))
         if self._max_norm is not None:
             gradients = clipped(gradients, self._max_norm)
         self._fused.apply(gradients, updates, (setattr, self, "_steps", step))

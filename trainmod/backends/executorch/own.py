@@ -19,6 +19,7 @@ from trainmod.module.manifest import Manifest, MethodManifest
 from trainmod.module.method import TrainedArrays
 from trainmod.module.optimizer_record import OptimizerRecord
 from trainmod.module.row_gradients import DENSE_SWITCH, RowGradient, fill_from_rows, tensor_names
+from trainmod.module.shortcut import BoundStep
 from trainmod.module.signature import JointTables
 from trainmod.module.training_module import TrainingModule
 
@@ -36,6 +37,7 @@ class OwnModule(TrainingModule):
     ) -> None:
         Pool.claim(self, threads)
         self._program = program = LoadedPte(data, name)
+        self._is_mapped = isinstance(data, Blob)
         self._steps: dict[str, Plan] = {}
         self._inference: dict[tuple[str, tuple[str, ...]], Plan] = {}
         self._cut: dict[tuple[str, tuple[str, ...]], tuple[Plan, list[str]]] = {}
@@ -63,6 +65,9 @@ class OwnModule(TrainingModule):
         if step.watched:
             fill_from_rows(self._tables[method], step.watched)
         return results
+
+    def _bound_step(self, method: str) -> BoundStep | None:
+        return None if self._is_mapped else self._steps[method].as_bound_step()
 
     def _take_gradients(self, name: str) -> None:
         method = self._methods[name]

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trainmod.arrays import Array
+from trainmod.arrays import Array, aligned_copy
 from trainmod.backends.executorch import runtime
 from trainmod.backends.executorch.format import ours
 from trainmod.backends.executorch.runtime import LoadedPte, Pool
 from trainmod.errors import InputError
+from trainmod.module.shortcut import BoundStep
 
 _copy = np.ndarray.copy
 _BAD_INDEX = re.compile(r"indices_ptr\[\d+\] (-?\d+)")
@@ -95,6 +96,22 @@ class Plan:
             if self._trims:
                 self._results = self.outputs(range(self._count))
             return [*map(_copy, self._results)]
+
+    def as_bound_step(self) -> BoundStep:
+        """The arrays of the last run, for a method whose sizes are fixed."""
+        slots = [slot for _, _, slot in self._slots or ()]
+        inputs = slots if self._in_place else [*map(aligned_copy, slots)]
+
+        def run() -> None:
+            with Pool.lock:
+                if self._generation != Pool.generation or self._slots is None:
+                    self._run_at_new_sizes([*map(_copy, inputs)])
+                    return
+                if not self._in_place:
+                    self._method.set_inputs(inputs)
+                self._method.execute()
+
+        return BoundStep(inputs, run, self._results)
 
     def _with_index(self, failure: InputError, inputs: Sequence[Array]) -> InputError:
         """Add the index that a lookup failed on. Only the log has it, so the run is made again."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from trainmod.arrays import Array, address
@@ -63,6 +65,10 @@ class DirectBinding(Binding):
 
     def run(self) -> None:
         self._run(self._inner, self._run_options)
+
+    def runner(self) -> Callable[[], object]:
+        """`run`, as a function that runs no Python code."""
+        return functools.partial(self._run, self._inner, self._run_options)
 
     def outputs(self) -> Any:
         return self._inner.get_outputs()

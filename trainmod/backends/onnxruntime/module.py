@@ -19,6 +19,7 @@ from trainmod.io import atomic
 from trainmod.module.manifest import Port
 from trainmod.module.method import TrainedArrays
 from trainmod.module.row_gradients import RowGradient, fill_from_rows, tensor_names
+from trainmod.module.shortcut import BoundStep
 from trainmod.module.training_module import FrozenWeights, TrainingModule
 
 
@@ -45,7 +46,6 @@ class OrtModule(TrainingModule):
         # Under a budget, the session of `evaluate` or `predict` lasts only until another runs.
         self._passing: tuple[str, ...] | None = None
         self._needed: dict[tuple[str, ...], tuple[str, ...]] = {}
-        process.owners.add(self)
         self._frozen_hash = program.manifest.frozen_hash
         state, methods = program.state, program.manifest.methods
         trained = {}
@@ -59,6 +59,7 @@ class OrtModule(TrainingModule):
         super().__init__(
             program.manifest, trained, buffers, seed=options.seed, eval_inputs=program.eval_inputs
         )
+        process.owners.add(self)
         if chosen_devices(options):
             self._lock = process.device_lock
 
@@ -74,6 +75,9 @@ class OrtModule(TrainingModule):
         for buffer, value in updates:
             buffer[...] = value
         return outputs
+
+    def _bound_step(self, method: str) -> BoundStep | None:
+        return self._steps[method].session.as_bound_step()
 
     def _prepare_step(self, name: str) -> _Step:
         program, method = self._program, self._methods[name]
@@ -188,6 +192,8 @@ class OrtModule(TrainingModule):
         del self._program
 
     def _forget_sessions(self) -> None:
+        for method in self._methods.values():
+            method.forget_shortcut()
         self._steps, self._inferences = {}, {}
 
 

@@ -13,7 +13,7 @@ from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import errors, opening, process
-from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
+from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
@@ -22,6 +22,7 @@ from trainmod.backends.onnxruntime.panels import multiply_in_panels
 from trainmod.backends.options import LoadOptions
 from trainmod.io.blob import is_view
 from trainmod.module.manifest import Port
+from trainmod.module.shortcut import BoundStep
 
 # Up to this size, copying to or from an array that stays bound is quicker than binding a new one.
 _COPY_BELOW = 64 << 10
@@ -144,6 +145,14 @@ class BoundSession:
         BoundSession._untrimmed = None if self._trains else id(self)
         if self._trains:
             trim_heap()
+
+    def as_bound_step(self) -> BoundStep | None:
+        """Its arrays and its bare run, if `run` does nothing else but copy."""
+        is_plain = self._all_staged and not (self._other_inputs or self._blobs or self._has_budget)
+        if not (is_plain and isinstance(self._binding, DirectBinding)):
+            return None
+        inputs = [array for _, array in self._staged_inputs]
+        return BoundStep(inputs, self._binding.runner(), self._staged_outputs)
 
     def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""

@@ -1,0 +1,6 @@
+from trainmod.arrays import Array
+
+def plan(
+    array_type: type, slots: tuple[Array, ...], ranges: tuple[tuple[int, int, int], ...], /
+) -> object: ...
+def stage(plan: object, inputs: object, /) -> bool: ...
