@@ -20,6 +20,7 @@ from trainmod.ir.value import BOOL, FLOAT, INT, Value
 
 _DIRECT = {op: op.name.capitalize() for op in prims.UNARY} | {
     prims.ISNAN: "IsNaN",
+    prims.GATE: "Sigmoid",
     prims.ADD: "Add",
     prims.SUB: "Sub",
     prims.MUL: "Mul",
