@@ -18,6 +18,10 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.checked import graph_pass, has_no_placeholders
 
+_SIGMOIDS = (prims.SIGMOID, prims.GATE)
+_VIEWS = (prims.RESHAPE, prims.SLICE)
+_SATURATION = 128
+
 
 def _uninitialised(shape: dims.Shape, dtype: ops.DType) -> Value:
     """Memory that nothing writes."""
@@ -40,14 +44,37 @@ def fit_kernels(graph: Graph) -> Graph:
 
 @graph_pass()
 def clamp_sigmoids(graph: Graph, sizes: Sizes) -> Graph:
-    """Clamp a sigmoid's argument. XNNPACK's is NaN for huge ones, long after it is 0 or 1."""
+    """Clamp a sigmoid's argument. XNNPACK's is NaN for huge ones, long after it is 0 or 1.
 
-    def rule(value: Value) -> Value | None:
-        if value.op in (prims.SIGMOID, prims.GATE) and sizes.suits_xnnpack(value):
-            return ops.sigmoid(ops.clamp(value.inputs[0], -128, 128))
-        return ops.sigmoid(value.inputs[0]) if value.op is prims.GATE else None
+    A tensor that is cut into gates is clamped whole, which the product that makes it does for free.
+    """
+    saturated = _saturated(graph)
 
-    return graph.replace(rule)
+    def source(x: Value) -> Value:
+        while x.op in _VIEWS and x.inputs[0] in saturated:
+            x = x.inputs[0]
+        return x
+
+    sigmoids = [x for x in graph if x.op in _SIGMOIDS and sizes.suits_xnnpack(x)]
+    wholes = {source(x.inputs[0]) for x in sigmoids if x.inputs[0] in saturated}
+
+    def rule(value: Value, old: Value) -> Value | None:
+        if value.op in _SIGMOIDS:
+            (x,) = value.inputs
+            is_safe = old.inputs[0] in saturated or not sizes.suits_xnnpack(value)
+            value = ops.sigmoid(x if is_safe else ops.clamp(x, -_SATURATION, _SATURATION))
+        return ops.clamp(value, -_SATURATION, _SATURATION) if old in wholes else value
+
+    return graph.rewrite(rule)
+
+
+def _saturated(graph: Graph) -> set[Value]:
+    """The values that only sigmoids and tanh read, whole or in parts."""
+    exact = set(graph.results)
+    for value in reversed(graph.schedule):
+        if value.op not in (*_SIGMOIDS, prims.TANH) and (value.op not in _VIEWS or value in exact):
+            exact.update(value.inputs)
+    return set(graph) - exact
 
 
 def _without_empty_tensors(value: Value) -> Value | None:
