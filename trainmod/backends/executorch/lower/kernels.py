@@ -169,7 +169,9 @@ def _window(value: Value, kernel: tuple[int, int]) -> dict[str, Any]:
 
 def _faster_node(value: Value) -> Node | None:
     """The node that computes a large `value` in place of its kernel, if there is one."""
-    if value.dtype != FLOAT or value.rank > MAX_RANK:
+    # The kernel of a slice along the last axis copies one entry at a time.
+    slices_codes = value.op is prims.SLICE and value.dtype.name in ("int8", "uint8", "float16")
+    if not (value.dtype == FLOAT or slices_codes) or value.rank > MAX_RANK:
         return None
     match value.op, value.inputs:
         case op, [x] if op in _UNARY_NODES:
