@@ -114,7 +114,9 @@ def _is_short_move(value: Value, sizes: Sizes) -> bool:
     """Whether `value` is a few runs of memory, which a kernel copies sooner than XNNPACK starts."""
     if value.op not in (own.COPY, prims.SLICE, prims.CONCAT) or value.attrs.get("step", 1) != 1:
         return False
-    runs = math.prod(sizes.shape(value)[: value.attrs.get("axis", 0)]) * len(value.inputs)
+    # In 1.4.1, a slice copies each entry of its own axis apart.
+    outer_axes = value.attrs.get("axis", 0) + (value.op is prims.SLICE)
+    runs = math.prod(sizes.shape(value)[:outer_axes]) * len(value.inputs)
     return runs <= _FEW_RUNS and sizes.count(value) <= _SHORT_MOVE
 
 
