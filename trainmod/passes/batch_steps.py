@@ -137,8 +137,10 @@ def batched(body: Body, parts: Parts, operands: Values, steps: Dim, reverse: boo
     stacks |= zip(kept, found, strict=True)
     for value in parts.after:
         stacks[value] = _stacked(value, stacks, fixed, steps)
-    totals = {i: operands[i] + _total(term, stacks) for i, term in parts.sums.items()}
-    last = totals | dict(zip(carried, lasts, strict=True))
+    last = dict(zip(carried, lasts, strict=True))
+    for i, term in parts.sums.items():
+        total = _total(term, stacks)
+        last[i] = total if operands[i].scalar == 0 else operands[i] + total
     return [*(last[i] for i in range(body.carried)), *(stacks[x] for x in outputs)]
 
 

@@ -31,8 +31,8 @@ Pieces = tuple[Value, Value]
 
 
 @graph_pass()
-def block_loops(graph: Graph, bounds: dims.Bounds) -> Graph:
-    """Cut up the loops that gain by it, and those that pass sequences to or from another loop."""
+def block_loops(graph: Graph, bounds: dims.Bounds, has_budget: bool = False) -> Graph:
+    """Cut up the loops that gain by it. With a budget, all that `replay_loops` could use are."""
     if not loops.has_loops(graph):
         return graph
     greatest = functools.cache(Samples(bounds).greatest)
@@ -40,7 +40,7 @@ def block_loops(graph: Graph, bounds: dims.Bounds) -> Graph:
     def most(size: Dim) -> int:
         return size if dims.is_static(size) else greatest(size) or dims.example_of(size)
 
-    lengths = _block_lengths(graph, most)
+    lengths = _block_lengths(graph, most, has_budget)
     pieces: dict[Value, Pieces] = {}
 
     def rule(loop: Value, _: set[int]) -> dict[int, Value]:
@@ -50,7 +50,8 @@ def block_loops(graph: Graph, bounds: dims.Bounds) -> Graph:
         longest = steps if dims.is_static(steps) else greatest(steps)
         if longest is not None and longest <= 2 * length:
             return dict(enumerate(_block(loop, loop.inputs, steps)))
-        return dict(enumerate(_in_blocks(loop, length, pieces)))
+        is_nested = has_budget or parts_of(body).moves_any
+        return dict(enumerate(_in_blocks(loop, length, pieces, is_nested)))
 
     return loops.map_bodies(loops.replace_loops(graph, rule), _tidy)
 
@@ -59,15 +60,20 @@ def _tidy(body: Graph) -> Graph:
     return simplify(sink_transposes(simplify(body)))
 
 
-def _block_lengths(graph: Graph, most: Callable[[Dim], int]) -> dict[tuple[Body, Dim], int]:
-    """The steps in a block of each loop to cut up. Loops of one length agree, to share blocks."""
+def _block_lengths(
+    graph: Graph, most: Callable[[Dim], int], has_budget: bool
+) -> dict[tuple[Body, Dim], int]:
+    """The steps in a block of each loop to cut up.
+
+    A loop that passes sequences to or from such a one is cut alike, so that nothing is copied.
+    """
     scans = [x for x in graph if x.op is loops.SCAN]
-    linked = set()
+    gaining = {x for x in scans if parts_of(x["body"]).moves_any}
+    chosen = set(gaining)
     for loop in scans:
         for x in loop["body"].split(loop.inputs)[1]:
-            if x.op is loops.RESULT:
-                linked |= {loop, x.inputs[0]}
-    chosen = [x for x in scans if x in linked or parts_of(x["body"]).moves_any]
+            if x.op is loops.RESULT and (has_budget or gaining & {loop, x.inputs[0]}):
+                chosen |= {loop, x.inputs[0]}
     wanted: dict[Dim, int] = {}
     for loop in chosen:
         wanted[loop["steps"]] = max(wanted.get(loop["steps"], 0), _block_length(loop, most))
@@ -103,7 +109,9 @@ def _block(loop: Value, operands: Values, steps: Dim) -> list[Value]:
     return batched(loop["body"], parts_of(loop["body"]), operands, steps, loop["reverse"])
 
 
-def _in_blocks(loop: Value, length: int, pieces: dict[Value, Pieces]) -> list[Value]:
+def _in_blocks(
+    loop: Value, length: int, pieces: dict[Value, Pieces], is_nested: bool
+) -> list[Value]:
     """The results of `loop`. `pieces` has the sequences that are cut already, and gets more."""
     body, steps, reverse = loop["body"], loop["steps"], loop["reverse"]
     state, sequences, shared = body.split(loop.inputs)
@@ -122,17 +130,25 @@ def _in_blocks(loop: Value, length: int, pieces: dict[Value, Pieces]) -> list[Va
     ends: Sequence[Value | None] = [None] * (len(body.graph.results) - body.carried)
     if reverse and rest != 0:
         state, ends = run(rest, state, tails)
-    step = functools.partial(run, length)
-    state, stacks = loops.scan(step, state, wholes, blocks, reverse=reverse)
+    if is_nested:
+        step = functools.partial(run, length)
+        state, stacks = loops.scan(step, state, wholes, blocks, reverse=reverse)
+    else:
+        state, flat = run(blocks * length, state, [*map(_joined, wholes)])
+        stacks = [ops.reshape(x, (blocks, length, *x.shape[1:])) for x in flat]
     if not reverse and rest != 0:
         state, ends = run(rest, state, tails)
     joined = []
     for stack, end in zip(stacks, ends, strict=True):
-        whole = ops.reshape(stack, (blocks * length, *stack.shape[2:]))
+        whole = _joined(stack)
         end = ops.slice_(whole, 0, 0, 0) if end is None else end
         joined.append(ops.reshape(ops.concat([whole, end], 0), (steps, *stack.shape[2:])))
         pieces[joined[-1]] = stack, end
     return [*state, *joined]
+
+
+def _joined(blocks: Value) -> Value:
+    return ops.reshape(blocks, (blocks.shape[0] * blocks.shape[1], *blocks.shape[2:]))
 
 
 def _counts(steps: Dim, length: int) -> tuple[Dim, Dim]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import OnnxProgram
+from trainmod.backends.onnxruntime.format.proto import GraphProto, NodeProto
 
 # A model's metadata holds "<KEY><method>" for each method whose shapes are fixed.
 KEY = "trainmod.grain/"
@@ -23,7 +24,8 @@ def measure(program: OnnxProgram, name: str) -> int | None:
     model = edit.new_model(name)
     graph = model.graph
     graphs, trains = program.methods[name], program.manifest.methods[name].trains
-    graph.node.extend((graphs.training if trains else graphs.evaluation).node)
+    nodes = [*_with_bodies((graphs.training if trains else graphs.evaluation).node, graph, ())]
+    graph.node.extend(node for node, _ in nodes)
     edit.declare_domains(model)
     ports = [*program.manifest.methods[name].inputs, *program.manifest.state]
     if not all(isinstance(size, int) for port in ports for size in port.shape):
@@ -42,11 +44,11 @@ def measure(program: OnnxProgram, name: str) -> int | None:
             shapes[info.name] = [dim.dim_value for dim in kind.shape.dim]
 
     costs = []
-    for node in graph.node:
+    for node, sequences in nodes:
         tensors = [tensor for tensor in (*node.input, node.output[0]) if tensor]
         if not all(tensor in shapes for tensor in tensors):
             return None
-        if node.op_type in _VIEWS:
+        if node.op_type in _VIEWS or edit.subgraphs(node):
             continue
         size = math.prod(shapes[node.output[0]])
         if node.op_type in ("Gemm", "MatMul"):
@@ -57,13 +59,29 @@ def measure(program: OnnxProgram, name: str) -> int | None:
             depth = 0
             if node.op_type.startswith("Reduce"):
                 size = math.prod(shapes[node.input[0]])
-        costs.append(size * max(depth, _ELEMENT))
-    remaining = sum(costs) / 2
-    for cost in sorted(costs):
-        remaining -= cost
+        runs = math.prod(shapes[name][0] for name in sequences)
+        costs.append((size * max(depth, _ELEMENT), runs))
+    remaining = sum(cost * runs for cost, runs in costs) / 2
+    for cost, runs in sorted(costs):
+        remaining -= cost * runs
         if remaining <= 0:
             return cost
     return 0
+
+
+def _with_bodies(
+    nodes: Iterable[NodeProto], graph: GraphProto, sequences: tuple[str, ...]
+) -> Iterator[tuple[NodeProto, tuple[str, ...]]]:
+    """The nodes and those of their loops, each with a sequence of every loop that it is in.
+
+    A body's inputs become inputs of `graph`: inside a loop, shape inference sees no constants.
+    """
+    for node in nodes:
+        yield node, sequences
+        if node.op_type == "Scan":
+            (body,) = edit.subgraphs(node)
+            graph.input.extend(body.input)
+            yield from _with_bodies(body.node, graph, (*sequences, node.input[-1]))
 
 
 def metadata(program: OnnxProgram) -> dict[str, str]:
