@@ -6,7 +6,7 @@ It runs after every pass, since a pass would merge again what it computes twice.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmod.errors import ExportError
 from trainmod.ir.graph import Graph
@@ -28,6 +28,8 @@ class Plan:
     peak: int | None
     # Whether the runtime must keep each graph's order, and compute twice what is there twice.
     in_order: bool
+    # Under a budget, how much of the peak is taken only while a graph runs.
+    working: int | None = None
 
 
 def plan(jobs: Sequence[Job], model: MemoryModel, fixed: int, max_memory: int | None) -> Plan:
@@ -36,7 +38,8 @@ def plan(jobs: Sequence[Job], model: MemoryModel, fixed: int, max_memory: int | 
     if max_memory is None:
         peak = None
         if not unbounded:
-            as_they_are = search.estimated(next(search.choices(jobs, model)))
+            unshared = replace(model, repeated_bytes=None)
+            as_they_are = search.estimated(next(search.choices(jobs, unshared)))
             peak = fixed + _shared(jobs, model, has_budget=False) + as_they_are
         is_marked = any(has_marks(job.graph) for job in jobs)
         return Plan([drop_marks(job.graph) for job in jobs], peak, in_order=is_marked)
@@ -50,7 +53,8 @@ def plan(jobs: Sequence[Job], model: MemoryModel, fixed: int, max_memory: int | 
     peak = fixed + shared + search.modelled(choice)
     if peak > max_memory:
         raise _too_small(peak, fixed, shared, max(job.returned_bytes for job in jobs))
-    return Plan([option.graph for option in choice], peak, in_order=True)
+    working = max(option.usage.running for option in choice)
+    return Plan([option.graph for option in choice], peak, in_order=True, working=working)
 
 
 def _shared(jobs: Sequence[Job], model: MemoryModel, *, has_budget: bool) -> int:

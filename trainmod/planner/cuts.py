@@ -19,6 +19,8 @@ Levels = list[list[int]]
 _RATIO = 1.4
 # So many smaller capacities in a row that do no better end the search.
 _PATIENCE = 4
+# A head saves less than one part in this many of what its block does.
+_HEAD_SHARE = 3
 
 
 def last_forward_reads(steps: Steps) -> list[int]:
@@ -56,7 +58,21 @@ def best_cuts(steps: Steps, saved: Collection[int], depth: int) -> Levels:
         else:
             misses += 1
         capacity /= _RATIO
-    return best
+    return [best[0] + _head_start(weights, widths, best[0][-1]), *best[1:]]
+
+
+def _head_start(weights: Sequence[int], widths: Sequence[int], last: int) -> list[int]:
+    """A further cut in the block from `last` on, if it ends in steps that save little.
+
+    The last block is not run again, so its layers would be held while a wide head runs.
+    """
+    whole = remaining = sum(weights[last:])
+    for step in range(last, len(weights)):
+        is_narrow = widths[step] <= _RATIO * widths[last]
+        if is_narrow and _HEAD_SHARE * max(remaining, widths[step]) < whole:
+            return [step]
+        remaining -= weights[step]
+    return []
 
 
 def _nested(starts: list[int], widths: Sequence[int], depth: int) -> Levels:

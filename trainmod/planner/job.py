@@ -49,6 +49,11 @@ class Job:
     # Whether it runs only between spells of training, as those two do.
     is_occasional: bool = False
 
+    @property
+    def is_of_training(self) -> bool:
+        """Whether it is a step or a step's eval graph, and not an inference method."""
+        return self.trains or self.is_occasional
+
     @functools.cached_property
     def largest(self) -> Largest:
         return Largest(self.bounds)
@@ -81,6 +86,8 @@ class MemoryModel:
     usage: Callable[[Job], Usage]
     # Whether an occasional job is loaded only until another runs.
     unloads: bool = False
+    # `value_bytes` for a value in a layer that repeats an earlier one, if a budget makes that less.
+    repeated_bytes: int | None = None
     # Rewrites a graph so that the runtime keeps no copies of its constants, if it otherwise would.
     without_copies: Callable[[Graph], Graph] = lambda graph: graph
 

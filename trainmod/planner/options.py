@@ -14,6 +14,7 @@ from trainmod.planner.cheap import cheap_recipes
 from trainmod.planner.job import Job, MemoryModel, Usage
 from trainmod.planner.recompute import Recomputation
 from trainmod.planner.steps import Steps
+from trainmod.repeats import find_repeats
 
 _SMALLEST_TILE = 256 << 10
 # From one try to the next, tiles shrink by the first ratio while they are large, and then by less.
@@ -42,12 +43,21 @@ class Option:
         self.amount = recomputation.most if amount is None else amount
         self._job, self._steps, self._model = job, steps, model
         self._order = recomputation.order(self.amount)
-        loaded = len(self._order) * model.value_bytes
+        loaded = self._loaded_bytes()
         running = steps.peak(self._order) + job.returned_bytes
         is_unloaded = model.unloads and job.is_occasional
         self.estimate = (
             Usage(0, loaded + running) if is_unloaded else Usage(job.copies * loaded, running)
         )
+
+    def _loaded_bytes(self) -> int:
+        model, count = self._model, len(self._order)
+        if model.repeated_bytes is None or not self._job.is_of_training:
+            return count * model.value_bytes
+        values = self._steps.values
+        repeats = find_repeats((values[x].op, len(values[x].inputs)) for x in self._order)
+        repeated = sum(repeat.saved for repeat in repeats)
+        return (count - repeated) * model.value_bytes + repeated * model.repeated_bytes
 
     @functools.cached_property
     def graph(self) -> Graph:

@@ -34,6 +34,7 @@ def plan_program(
         program.manifest,
         planned_peak=planned.peak,
         max_memory=max_memory,
+        working_memory=planned.working,
         in_order=planned.in_order or program.manifest.in_order,
     )
     return dataclasses.replace(program, manifest=manifest, methods=methods)

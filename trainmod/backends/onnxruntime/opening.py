@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -85,13 +86,24 @@ def serialized(
     outputs: Sequence[str],
 ) -> tuple[bytes, dict[str, Array]]:
     """A pruned `model` made whole, and the `needed` weights that it takes as further inputs."""
-    constants = program.constants
     if program.manifest.in_order:
-        nodes, constants = fold_views(model.graph.node, constants, set(outputs))
+        nodes, constants = fold_views(model.graph.node, program.constants, set(outputs))
         del model.graph.node[:]
         model.graph.node.extend(nodes)
         needed = {*outputs, *(name for node in nodes for name in edit.reads(node))}
-    constants = {name: array for name, array in constants.items() if name in needed}
+        program = dataclasses.replace(program, constants=constants)
+    return with_weights(program, model, needed, inputs, outputs)
+
+
+def with_weights(
+    program: LoadedProgram,
+    model: ModelProto,
+    needed: set[str],
+    inputs: Mapping[str, Port],
+    outputs: Sequence[str],
+) -> tuple[bytes, dict[str, Array]]:
+    """As `serialized`, but the nodes stay as they are."""
+    constants = {name: array for name, array in program.constants.items() if name in needed}
     inline = _initializers(model.graph, constants, program.manifest.max_memory is not None)
     weights = program.state | constants
     fed = {name: array for name, array in weights.items() if name in needed and name not in inline}

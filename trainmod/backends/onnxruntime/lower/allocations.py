@@ -4,30 +4,41 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 
 import onnx
 
 from trainmod.backends.onnxruntime.format import edit
+from trainmod.backends.onnxruntime.format.segments import Group
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered
 from trainmod.ir.primitive import TensorType
 
 _VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 _IN_PLACE = frozenset({"Relu", "Tanh", "Clip", "Cast", "Softmax", "LogSoftmax", "ScatterElements"})
+_SCRATCH_FIRST = frozenset({"Where", "MatMulBnb4"})
 
 
-def allocations(lowered: Lowered, *, in_place: bool, reuse: bool) -> list[tuple[str, int | None]]:
+def allocations(
+    lowered: Lowered, groups: Sequence[Group], *, in_place: bool, reuse: bool
+) -> list[tuple[str, int | None]]:
     """A name with a size where a buffer is allocated, and with None where it is freed.
 
+    The nodes run in the segments of `groups`, each of which holds its inputs and outputs to its end.
     With `in_place`, the operators that can do so write over an input that nothing else will read.
     With `reuse`, a buffer is kept for the next tensor of its shape.
     """
-    buffers = _buffers(lowered, in_place=in_place, reuse=reuse)
-    last_uses = {
-        buffers[name]: position
-        for position, node in enumerate(lowered.nodes)
-        for name in (*node.input, *node.output)
-        if name in buffers
-    }
+    held = [
+        (name, member[-1])
+        for group in groups
+        for column in (*group.inputs, *group.outputs)
+        for name, member in zip(column, group.members, strict=True)
+    ]
+    buffers = _buffers(lowered, {name for name, _ in held}, in_place=in_place, reuse=reuse)
+    used = [(x, i) for i, node in enumerate(lowered.nodes) for x in (*node.input, *node.output)]
+    last_uses: dict[str, int] = {}
+    for name, position in (*used, *held):
+        if name in buffers:
+            last_uses[buffers[name]] = max(last_uses.get(buffers[name], 0), position)
     freed = defaultdict(list)
     for buffer, position in last_uses.items():
         freed[position].append(buffer)
@@ -35,7 +46,7 @@ def allocations(lowered: Lowered, *, in_place: bool, reuse: bool) -> list[tuple[
     for position, node in enumerate(lowered.nodes):
         outputs = [(x, lowered.nbytes(x)) for x in node.output if buffers.get(x) == x]
         scratch = {f"scratch {i}": size for i, size in enumerate(_scratch(node, lowered))}
-        if node.op_type == "Where":
+        if node.op_type in _SCRATCH_FIRST:
             events += [*scratch.items(), *outputs]
         else:
             events += [*outputs, *scratch.items()]
@@ -43,9 +54,12 @@ def allocations(lowered: Lowered, *, in_place: bool, reuse: bool) -> list[tuple[
     return events
 
 
-def _buffers(lowered: Lowered, *, in_place: bool, reuse: bool) -> dict[str, str]:
-    """For each tensor in the arena, the first one that has its buffer. No result is there."""
-    reads = Counter(name for node in lowered.nodes for name in node.input)
+def _buffers(lowered: Lowered, passed: Set[str], *, in_place: bool, reuse: bool) -> dict[str, str]:
+    """For each tensor in the arena, the first one that has its buffer. No result is there.
+
+    One that is `passed` between segments has a buffer of its own, which is never written over.
+    """
+    reads = Counter([*passed, *(name for node in lowered.nodes for name in node.input)])
     buffers: dict[str, str] = {}
     pending: Counter[str] = Counter()
     spare: defaultdict[TensorType, list[str]] = defaultdict(list)
@@ -55,7 +69,7 @@ def _buffers(lowered: Lowered, *, in_place: bool, reuse: bool) -> dict[str, str]
         for name in node.output:
             if name in lowered.results:
                 continue
-            if node.op_type not in _VIEWS and not overwrites:
+            if name in passed or (node.op_type not in _VIEWS and not overwrites):
                 alike = spare[lowered.types[name]]
                 buffers[name] = alike.pop() if alike else name
             elif source:

@@ -5,22 +5,27 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterable
 
-_GRAIN = 256
+from trainmod.backends.onnxruntime.shared_arena import GRAIN
+
+# Each region has a table with 8 bytes for each grain.
+TABLE_SHARE = GRAIN // 8
 # A free chunk is handed out whole unless it is twice the size wanted, or this much larger.
 _MOST_SLACK = 128 << 20
 _FIRST_REGION = 1 << 20
 _LARGEST_GROWTH = 1 << 30
-# Each region has a table with 8 bytes for each grain.
-_TABLE_SHARE = _GRAIN // 8
 # Regions are numbered this far apart, so that their chunks never touch.
 _SPACING = 1 << 60
 
 
 class Arena:
-    """Best fit with coalescing, in regions that double in size."""
+    """Best fit with coalescing, in regions that double in size, as a session has by default.
 
-    def __init__(self) -> None:
-        self._growth = _FIRST_REGION
+    If it `is_shared`, it is the one of `shared_arena.py`, whose region is never too small.
+    """
+
+    def __init__(self, *, is_shared: bool) -> None:
+        self._growth = _SPACING // 2 if is_shared else _FIRST_REGION
+        self._most_slack = GRAIN if is_shared else _MOST_SLACK
         self._regions: list[int] = []
         self._written: list[int] = []
         self._by_size: list[tuple[int, int]] = []
@@ -30,17 +35,21 @@ class Arena:
         self._taken: dict[int, int] = {}
 
     @property
-    def resident(self) -> int:
-        return sum(self._written) + sum(self._regions) // _TABLE_SHARE
+    def written(self) -> int:
+        return sum(self._written)
+
+    @property
+    def size(self) -> int:
+        return sum(self._regions)
 
     def allocate(self, size: int) -> int:
         """The address of `size` bytes, which are then written to."""
-        size = max(size + -size % _GRAIN, _GRAIN)
+        size = max(size + -size % GRAIN, GRAIN)
         if not self._by_size or self._by_size[-1][0] < size:
             self._extend(size)
         found, start = self._by_size[bisect.bisect_left(self._by_size, (size, 0))]
         self._remove(start, found)
-        if found >= 2 * size or found - size >= _MOST_SLACK:
+        if found >= 2 * size or found - size >= self._most_slack:
             self._insert(start + size, found - size)
             found = size
         self._taken[start] = found

@@ -5,11 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from trainmod.backends.onnxruntime.format import training_api
+import onnx
+
+from trainmod.backends.onnxruntime import shared_arena
+from trainmod.backends.onnxruntime.chain import PLANNED_THREADS, THREAD_BYTES
+from trainmod.backends.onnxruntime.format import segments, training_api
 from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
-from trainmod.backends.onnxruntime.lower.arena import Arena
+from trainmod.backends.onnxruntime.lower.arena import TABLE_SHARE, Arena
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered, lower_with_sizes
 from trainmod.io.blob import MAP_ABOVE, SMALL, bulk
 from trainmod.ir.primitive import INT, TensorType
@@ -17,8 +21,13 @@ from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
 # Importing the runtime and protobuf, and starting its threads.
 _RUNTIME = 18_000_000
-# With the first region of its arena, which it never gives back.
-_SESSION = 1_500_000
+_SESSION = 200_000
+# The first region of its own arena, and its threads.
+_CLIENT_SESSION = 1_300_000
+# A segment's binding, and each tensor in it.
+_LINK = 3000
+_BOUND = 700
+_NODE_WHILE_CUTTING = 2000
 # In a session.
 _NODE = 2200
 _TENSOR = 1200
@@ -38,7 +47,9 @@ _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
 
 
 def memory_model() -> MemoryModel:
-    return MemoryModel(value_bytes=5000, shared=_shared, usage=_usage, unloads=True)
+    return MemoryModel(
+        value_bytes=5000, shared=_shared, usage=_usage, unloads=True, repeated_bytes=600
+    )
 
 
 def folder_model() -> MemoryModel:
@@ -68,16 +79,29 @@ def _shared_by_folder(jobs: Sequence[Job], has_budget: bool) -> int:
 def _usage(job: Job) -> Usage:
     lowered = lower_with_sizes(job, in_order=job.trains)
     in_file = len(lowered.nodes) * _NODE_IN_FILE + len(lowered.names.constants) * _CONSTANT
+    cutting = len(lowered.nodes) * _NODE_WHILE_CUTTING
     nodes, _ = fold_views(lowered.nodes, lowered.names.constants, lowered.results)
     lowered = lowered._replace(nodes=nodes)
-    session = _session_bytes(lowered)
-    arena = _running_bytes(job, lowered, is_client=False) + job.returned_bytes
+    groups = (segments.split if job.is_of_training else segments.whole)(nodes, lowered.results)
+    sessions = [_session_bytes(nodes[x.members[0].start : x.members[0].stop]) for x in groups]
+    loaded = int(sum(sessions) * (_IN_OWN_FORMAT if job.trains else 1))
+    loaded += sum(map(_links_bytes, groups)) + len(groups) * (PLANNED_THREADS - 1) * THREAD_BYTES
+    arena = _running_bytes(job, lowered, groups, is_client=False) + job.returned_bytes
     # No graph runs while a session is opened.
-    running = max(arena, int(session * _WHILE_OPENING))
+    running = max(_with_table(arena), cutting, int(max(sessions) * _WHILE_OPENING))
     if job.is_occasional:
-        return Usage(in_file, session + running)
-    kept = int(session * _IN_OWN_FORMAT) if job.trains else job.copies * session
-    return Usage(in_file + kept, running)
+        return Usage(in_file, _with_table(loaded) + running)
+    return Usage(in_file + job.copies * loaded, running)
+
+
+def _with_table(size: int) -> int:
+    """`size` bytes of working memory, and the table of the region that is reserved for all that."""
+    return int(size / (1 - shared_arena.ROOM / TABLE_SHARE))
+
+
+def _links_bytes(group: segments.Group) -> int:
+    bound = len({*group.inputs}) + len(group.outputs)
+    return len(group.members) * (_LINK + bound * _BOUND)
 
 
 def _client_usage(job: Job) -> Usage:
@@ -86,33 +110,37 @@ def _client_usage(job: Job) -> Usage:
     pins = order.pins(lowered.nodes, lowered.names)
     types = lowered.types | {node.output[0]: TensorType((), INT) for node in pins}
     lowered = lowered._replace(nodes=order.default_order(lowered.nodes + pins), types=types)
-    each = _session_bytes(lowered) + _running_bytes(job, lowered, is_client=True)
+    groups = segments.whole(lowered.nodes, lowered.results)
+    arena = _running_bytes(job, lowered, groups, is_client=True)
+    each = _CLIENT_SESSION + _session_bytes(lowered.nodes) + arena
     return Usage(job.copies * each, job.returned_bytes)
 
 
-def _session_bytes(lowered: Lowered) -> int:
-    nodes = lowered.nodes
+def _session_bytes(nodes: Sequence[onnx.NodeProto]) -> int:
     made = {name for node in nodes for name in node.output}
     given = {name for node in nodes for name in node.input} - made
     attributes = sum(max(len(x.attribute), _ATTRIBUTES.get(x.op_type, 0)) for x in nodes)
     return _SESSION + len(nodes) * _NODE + attributes * _ATTRIBUTE + len(made | given) * _TENSOR
 
 
-def _running_bytes(job: Job, lowered: Lowered, *, is_client: bool) -> int:
-    """What the arena comes to. With dynamic sizes that is less certain, so it is the worst of many.
+def _running_bytes(
+    job: Job, lowered: Lowered, groups: Sequence[segments.Group], *, is_client: bool
+) -> int:
+    """What the arena comes to. With unknown shapes that is less certain, so it is the worst of many.
 
     The runtime shares buffers only where it can infer the shapes, and the tensors of a smaller
-    batch may fit the arena's regions worse than those of the largest.
+    batch may fit the arena's gaps worse than those of the largest.
     """
     peak = 0
-    has_unknown_shapes = job.bounds or any(node.op_type == "Size" for node in lowered.nodes)
-    for is_inferred in (True, False) if has_unknown_shapes else (True,):
-        run = allocations(lowered, in_place=is_inferred, reuse=is_inferred and is_client)
+    is_whole = len(groups) == 1 and len(groups[0].members) == 1
+    is_known = is_whole and not job.bounds and all(x.op_type != "Size" for x in lowered.nodes)
+    for is_inferred in (True,) if is_known else (True, False):
+        run = allocations(lowered, groups, in_place=is_inferred, reuse=is_inferred and is_client)
         for scale in _SMALLER_BATCHES if job.bounds else (1,):
-            arena = Arena()
+            arena = Arena(is_shared=not is_client)
             arena.allocate(1)  # the inline constants
             arena.replay(run, scale)
             if is_client:  # a later run finds the regions already there
                 arena.replay(run, 1)
-            peak = max(peak, arena.resident)
+            peak = max(peak, arena.written + (arena.size // TABLE_SHARE if is_client else 0))
     return int(peak * _ARENA_MARGIN) + heap_scratch(lowered)
