@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from trainmod.ir.graph import Graph
 from trainmod.passes.drop_marks import drop_marks, has_marks
+from trainmod.passes.replay_loops import replay_loops
 from trainmod.passes.simplify import simplify
 from trainmod.passes.tiling import tile
 from trainmod.planner.cheap import cheap_recipes
@@ -83,8 +84,12 @@ def options(job: Job, model: MemoryModel) -> Iterator[Option]:
 def _all_options(job: Job, model: MemoryModel) -> Iterator[Option]:
     marked = drop_marks(job.graph)
     yield from _tiled_options(dataclasses.replace(job, graph=marked), model)
-    if has_marks(job.graph):  # the marked blocks are too large, so find finer ones
-        yield from _tiled_options(dataclasses.replace(job, graph=simplify(marked)), model)
+    # The marked blocks may be too large, so find finer ones.
+    plain = simplify(marked) if has_marks(job.graph) else marked
+    if plain is not marked:
+        yield from _tiled_options(dataclasses.replace(job, graph=plain), model)
+    if job.trains and (replayed := replay_loops(plain)) is not plain:
+        yield from _tiled_options(dataclasses.replace(job, graph=replayed), model)
 
 
 def _tiled_options(job: Job, model: MemoryModel) -> Iterator[Option]:

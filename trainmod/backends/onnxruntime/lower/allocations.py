@@ -23,7 +23,7 @@ def allocations(
 ) -> list[tuple[str, int | None]]:
     """A name with a size where a buffer is allocated, and with None where it is freed.
 
-    The nodes run in the segments of `groups`, each of which holds its inputs and outputs to its end.
+    The nodes run in the segments of `groups`, which hold their inputs and outputs to their ends.
     With `in_place`, the operators that can do so write over an input that nothing else will read.
     With `reuse`, a buffer is kept for the next tensor of its shape.
     """
@@ -34,7 +34,7 @@ def allocations(
         for name, member in zip(column, group.members, strict=True)
     ]
     buffers = _buffers(lowered, {name for name, _ in held}, in_place=in_place, reuse=reuse)
-    used = [(x, i) for i, node in enumerate(lowered.nodes) for x in (*node.input, *node.output)]
+    used = [(x, i) for i, node in enumerate(lowered.nodes) for x in _touched(node)]
     last_uses: dict[str, int] = {}
     for name, position in (*used, *held):
         if name in buffers:
@@ -59,7 +59,7 @@ def _buffers(lowered: Lowered, passed: Set[str], *, in_place: bool, reuse: bool)
 
     One that is `passed` between segments has a buffer of its own, which is never written over.
     """
-    reads = Counter([*passed, *(name for node in lowered.nodes for name in node.input)])
+    reads = Counter([*passed, *(name for node in lowered.nodes for name in edit.reads(node))])
     buffers: dict[str, str] = {}
     pending: Counter[str] = Counter()
     spare: defaultdict[TensorType, list[str]] = defaultdict(list)
@@ -76,11 +76,15 @@ def _buffers(lowered: Lowered, passed: Set[str], *, in_place: bool, reuse: bool)
                 buffers[name] = source
             if name in buffers:
                 pending[buffers[name]] += reads[name] + 1
-        for buffer in (buffers[name] for name in (*node.input, *node.output) if name in buffers):
+        for buffer in (buffers[name] for name in _touched(node) if name in buffers):
             pending[buffer] -= 1
             if reuse and not pending[buffer]:
                 spare[lowered.types[buffer]].append(buffer)
     return buffers
+
+
+def _touched(node: onnx.NodeProto) -> list[str]:
+    return [*edit.reads(node), *node.output]
 
 
 def heap_scratch(lowered: Lowered) -> int:
@@ -97,6 +101,8 @@ def _may_overwrite(node: onnx.NodeProto, lowered: Lowered) -> bool:
 
 def _scratch(node: onnx.NodeProto, lowered: Lowered) -> list[int]:
     """The buffers that a kernel takes from the arena for itself."""
+    if node.output[0] in lowered.loop_scratch:
+        return lowered.loop_scratch[node.output[0]]
     shapes = [lowered.types[name].shape for name in node.input if name]
     result = lowered.types[node.output[0]]
     match node.op_type:

@@ -9,7 +9,7 @@ import onnx
 
 from trainmod.backends.onnxruntime import shared_arena
 from trainmod.backends.onnxruntime.chain import PLANNED_THREADS, THREAD_BYTES
-from trainmod.backends.onnxruntime.format import segments, training_api
+from trainmod.backends.onnxruntime.format import edit, segments, training_api
 from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.onnxruntime.lower import order
 from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
@@ -29,6 +29,7 @@ _LINK = 3000
 _BOUND = 700
 _NODE_WHILE_CUTTING = 2000
 # In a session.
+_SUBGRAPH = 50_000
 _NODE = 2200
 _TENSOR = 1200
 _ATTRIBUTE = 600
@@ -78,8 +79,8 @@ def _shared_by_folder(jobs: Sequence[Job], has_budget: bool) -> int:
 
 def _usage(job: Job) -> Usage:
     lowered = lower_with_sizes(job, in_order=job.trains)
-    in_file = len(lowered.nodes) * _NODE_IN_FILE + len(lowered.names.constants) * _CONSTANT
-    cutting = len(lowered.nodes) * _NODE_WHILE_CUTTING
+    count = len([*edit.all_nodes(lowered.nodes)])
+    in_file = count * _NODE_IN_FILE + len(lowered.names.constants) * _CONSTANT
     nodes, _ = fold_views(lowered.nodes, lowered.names.constants, lowered.results)
     lowered = lowered._replace(nodes=nodes)
     groups = (segments.split if job.is_of_training else segments.whole)(nodes, lowered.results)
@@ -88,7 +89,7 @@ def _usage(job: Job) -> Usage:
     loaded += sum(map(_links_bytes, groups)) + len(groups) * (PLANNED_THREADS - 1) * THREAD_BYTES
     arena = _running_bytes(job, lowered, groups, is_client=False) + job.returned_bytes
     # No graph runs while a session is opened.
-    running = max(_with_table(arena), cutting, int(max(sessions) * _WHILE_OPENING))
+    running = max(_with_table(arena), count * _NODE_WHILE_CUTTING, int(max(sessions) * _WHILE_OPENING))
     if job.is_occasional:
         return Usage(in_file, _with_table(loaded) + running)
     return Usage(in_file + job.copies * loaded, running)
@@ -117,16 +118,18 @@ def _client_usage(job: Job) -> Usage:
 
 
 def _session_bytes(nodes: Sequence[onnx.NodeProto]) -> int:
+    nodes = [*edit.all_nodes(nodes)]
+    graphs = _SESSION + _SUBGRAPH * sum(len(edit.subgraphs(node)) for node in nodes)
     made = {name for node in nodes for name in node.output}
     given = {name for node in nodes for name in node.input} - made
     attributes = sum(max(len(x.attribute), _ATTRIBUTES.get(x.op_type, 0)) for x in nodes)
-    return _SESSION + len(nodes) * _NODE + attributes * _ATTRIBUTE + len(made | given) * _TENSOR
+    return graphs + len(nodes) * _NODE + attributes * _ATTRIBUTE + len(made | given) * _TENSOR
 
 
 def _running_bytes(
     job: Job, lowered: Lowered, groups: Sequence[segments.Group], *, is_client: bool
 ) -> int:
-    """What the arena comes to. With unknown shapes that is less certain, so it is the worst of many.
+    """What the arena comes to. With unknown shapes, it is the worst of many cases.
 
     The runtime shares buffers only where it can infer the shapes, and the tensors of a smaller
     batch may fit the arena's gaps worse than those of the largest.
