@@ -89,7 +89,9 @@ def _usage(job: Job) -> Usage:
     loaded += sum(map(_links_bytes, groups)) + len(groups) * (PLANNED_THREADS - 1) * THREAD_BYTES
     arena = _running_bytes(job, lowered, groups, is_client=False) + job.returned_bytes
     # No graph runs while a session is opened.
-    running = max(_with_table(arena), count * _NODE_WHILE_CUTTING, int(max(sessions) * _WHILE_OPENING))
+    running = max(
+        _with_table(arena), count * _NODE_WHILE_CUTTING, int(max(sessions) * _WHILE_OPENING)
+    )
     if job.is_occasional:
         return Usage(in_file, _with_table(loaded) + running)
     return Usage(in_file + job.copies * loaded, running)
