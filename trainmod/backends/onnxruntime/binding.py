@@ -24,6 +24,10 @@ class Binding:
         """Bind an input. The CPU reads the array at each run; another device copies it now."""
         self._binding.bind_input(name, "cpu", 0, array.dtype, array.shape, address(array))
 
+    def value_input(self, name: str, value: Any) -> None:
+        """Bind one of another binding's `outputs`, which this one then keeps alive too."""
+        self._binding.bind_ortvalue_input(name, value)
+
     def output(self, name: str, array: Array) -> None:
         self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, address(array))
 
@@ -32,7 +36,7 @@ class Binding:
         self._binding.bind_output(name, "cpu")
 
     def shrink_after_runs(self) -> None:
-        """Have each run give back the arena, so that sessions and batch sizes do not add up."""
+        """Have each run give back the regions of the arena that are not in use."""
         self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def run(self) -> None:
@@ -56,6 +60,9 @@ class DirectBinding(Binding):
 
     def input(self, name: str, array: Array) -> None:
         self._inner.bind_input(name, self._cpu, array.dtype, array.shape, address(array))
+
+    def value_input(self, name: str, value: Any) -> None:
+        self._inner.bind_ortvalue_input(name, value)
 
     def output(self, name: str, array: Array) -> None:
         self._inner.bind_output(name, self._cpu, array.dtype, array.shape, address(array))

@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
+<<<<<<< Updated upstream
 from trainmod.backends.onnxruntime import errors, opening, process
 from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
+=======
+from trainmod.backends.onnxruntime import chain, errors, opening, process
+from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
+>>>>>>> Stashed changes
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
@@ -33,9 +38,6 @@ class BoundSession:
 
     An output's port is None if its shape is not known ahead.
     """
-
-    # The id of the session that has left the pages of its last run in the heap, if one has.
-    _untrimmed: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -57,25 +59,26 @@ class BoundSession:
         filled = {**filled, **probed}
         self._has_budget = program.manifest.max_memory is not None and not on_device
         self._trains = program.manifest.methods[method].trains
-        if self._trains and not (on_device or self._has_budget or program.foreign):
-            multiply_in_panels(model, program)
-        data, fed = opening.serialized(program, model, needed, declared, [*outputs, *filled])
-        del model  # before the runtime makes its own copies
-        if self._has_budget:
-            trim_heap()
+        results = [*outputs, *filled]
         is_step = bool(runnable.gradients)
         settings = functools.partial(opening.session_options, options, program, method, is_step)
-        if self._has_budget and is_step:  # a step's session is the one that stays
-            data = opening.in_own_format(data, options, settings())
-            trim_heap()
-        session = opening.open_session(data, options, settings())
-        del data
-        self._binding = Binding(session) if on_device else cpu_binding(session)
+        self._binding: Binding | chain.Chain
         if self._has_budget:
-            self._binding.shrink_after_runs()
+            # A decoder's step is too short to pay for being run in segments.
+            graph, fed = chain.cut(program, model, declared, results, splits=self._trains)
+            del model  # before the runtime makes its own copies
+            self._binding = chain.Chain(graph, program.manifest, options, settings, stays=is_step)
+            del graph
             trim_heap()
+        else:
+            if self._trains and not (on_device or program.foreign):
+                multiply_in_panels(model, program)
+            data, fed = opening.serialized(program, model, needed, declared, results)
+            del model
+            self.session = opening.open_session(data, options, settings())
+            del data
+            self._binding = Binding(self.session) if on_device else cpu_binding(self.session)
         self._ports = inputs
-        self.session = session
         process.sessions.add(self)
         self._blobs = program.blobs if any(map(is_view, fed.values())) else []
 
@@ -94,8 +97,8 @@ class BoundSession:
             else:
                 self._staged_inputs.append((position, staging))
                 self._binding.input(name, staging)
-        if not program.foreign:
-            inferred = _inferred_ports(session)
+        if not program.foreign and not self._has_budget:
+            inferred = _inferred_ports(self.session)
             outputs = {name: port or inferred.get(name) for name, port in outputs.items()}
         self._outputs = [(name, port, _staging(port)) for name, port in outputs.items()]
         for name, _, staging in self._outputs:  # first, so that their positions are known
@@ -119,14 +122,17 @@ class BoundSession:
         for name in self._rebound:
             self._binding.input(name, self._rebound[name])
         fresh = None if self._all_staged else self._bind_outputs(inputs)
-        if self._has_budget and BoundSession._untrimmed not in (None, id(self)):
-            trim_heap()
         try:
             self._binding.run()
         except Exception as error:
             raise errors.run_error(error) from error
-        if self._has_budget:
-            self._after_run()
+        else:
+            return self._results(fresh)
+        finally:
+            if isinstance(self._binding, chain.Chain):
+                self._binding.finish(runs_again=not self._trains)
+
+    def _results(self, fresh: Mapping[str, Array] | None) -> list[Array]:
         for node, probe in self._probes:
             _check_probe(node, probe)
         if fresh is None:
@@ -140,6 +146,7 @@ class BoundSession:
                 results.append(np.array(values[position].numpy() if staging is None else staging))
         return results
 
+<<<<<<< Updated upstream
     def _after_run(self) -> None:
         """Return the arena's pages to the system, unless a decoder's next step will want them."""
         BoundSession._untrimmed = None if self._trains else id(self)
@@ -154,6 +161,8 @@ class BoundSession:
         inputs = [array for _, array in self._staged_inputs]
         return BoundStep(inputs, self._binding.runner(), self._staged_outputs)
 
+=======
+>>>>>>> Stashed changes
     def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""
         # An output that the runtime allocates would keep its part of the arena until the next run.
