@@ -149,6 +149,31 @@ def tagger():
     return {"forward": Method(Tagger(), batch, ("loss", "logits"), options)}
 
 
+class Reader(nn.Module):
+    """A loop of any length, a table that gets a few rows, and a head worth skipping tokens in."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(2048, 8)
+        self.lstm = nn.LSTM(8, 8, batch_first=True)
+        self.widen = nn.Linear(8, 256)
+        self.head = nn.Linear(256, 2048).requires_grad_(False)
+
+    def forward(self, tokens, labels):
+        features = self.widen(self.lstm(self.embedding(tokens))[0]).tanh()
+        return F.cross_entropy(self.head(features).flatten(0, 1), labels.flatten())
+
+
+def reader():
+    def batch(step):
+        tokens, labels = torch.randint(2048, (2, 4, (48, 7, 1)[step % 3]))
+        is_ignored = torch.rand(labels.shape) < (0.8, 0.5, 0)[step % 3]
+        return tokens, labels.masked_fill(is_ignored, -100)
+
+    options = {"dynamic_shapes": [{1: Dim("length", max=64)}] * 2}
+    return {"forward": Method(Reader(), batch, ("loss",), options)}
+
+
 class Regressor(nn.Module):
     def __init__(self):
         super().__init__()

@@ -32,6 +32,15 @@ def test_every_step_gives_pytorchs_outputs_and_its_own_gradients_alone(case):
             assert_close(module.named_gradients(step.method), step.gradients)
 
 
+def test_work_that_depends_on_the_batch_gives_pytorchs_results(reader):
+    with reader.load() as module:
+        for step in reader.steps[:4]:
+            assert_outputs(module.execute_forward_backward("forward", step.inputs), step.outputs)
+            assert_close(module.named_gradients(), step.gradients)
+            assert_outputs(module.evaluate("forward", step.inputs), step.eval_outputs)
+            module.named_gradients()["embedding.weight"][...] = 1
+
+
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
 def test_twenty_steps_follow_pytorchs_losses(case, optimizer):
     with case.load() as module:
