@@ -277,6 +277,8 @@ def _kernel(value: Value) -> Kernel:
         case prims.PAD, [x]:
             pads = tuple(size for pair in reversed(attrs["pads"]) for size in pair)
             return Kernel("constant_pad_nd.out", (x, pads, _number(attrs["value"], x.dtype)))
+        case own.SMALL_PRODUCT, operands:
+            return Kernel("mm.out", operands)
         case own.LOOKUP, [table, index]:
             return Kernel("embedding.out", (table, index, -1, False, False))
         case prims.TAKE, [x, index]:

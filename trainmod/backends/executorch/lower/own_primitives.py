@@ -45,6 +45,10 @@ def _linear(x: Typed, weight: Typed, *_bias: Typed, transpose_b: bool, **_: Any)
     return prims.MATMUL.infer(x, weight, transpose_a=False, transpose_b=transpose_b)
 
 
+def _small_product(a: Typed, b: Typed) -> TensorType:
+    return prims.MATMUL.infer(a, b, transpose_a=False, transpose_b=False)
+
+
 def _raw_max_pool(x: Typed, places: Shape, **_: Any) -> TensorType:
     return prims.MAX_POOL.infer(x, places=places, channels_last=True)
 
@@ -95,6 +99,9 @@ LOOKUP = Primitive("lookup", [FLOATS, INTS | {INT32}], [], _lookup, None)
 FLOOR_DIVIDE = Primitive("floor_divide", [INTS, INTS], [], broadcast, None)
 # `topk`, with memory for the values that its kernel also writes.
 TOPK_INTO = Primitive("topk_into", [NUMBERS, NUMBERS], [], _topk_into, None)
+
+# A product of two matrices on ExecuTorch's own kernel.
+SMALL_PRODUCT = Primitive("small_product", [FLOATS, FLOATS], [], _small_product, None)
 
 # These take an optional bias, and `bounds` to clamp to or None. Images have their channels last.
 LINEAR = Primitive("linear", [FLOATS] * 3, ["transpose_b", "bounds"], _linear, None, OPTIONAL)
