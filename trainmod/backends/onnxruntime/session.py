@@ -12,13 +12,8 @@ import numpy as np
 from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
-<<<<<<< Updated upstream
-from trainmod.backends.onnxruntime import errors, opening, process
-from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
-=======
 from trainmod.backends.onnxruntime import chain, errors, opening, process
-from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
->>>>>>> Stashed changes
+from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
@@ -146,23 +141,14 @@ class BoundSession:
                 results.append(np.array(values[position].numpy() if staging is None else staging))
         return results
 
-<<<<<<< Updated upstream
-    def _after_run(self) -> None:
-        """Return the arena's pages to the system, unless a decoder's next step will want them."""
-        BoundSession._untrimmed = None if self._trains else id(self)
-        if self._trains:
-            trim_heap()
-
     def as_bound_step(self) -> BoundStep | None:
         """Its arrays and its bare run, if `run` does nothing else but copy."""
-        is_plain = self._all_staged and not (self._other_inputs or self._blobs or self._has_budget)
+        is_plain = self._all_staged and not (self._other_inputs or self._blobs)
         if not (is_plain and isinstance(self._binding, DirectBinding)):
             return None
         inputs = [array for _, array in self._staged_inputs]
         return BoundStep(inputs, self._binding.runner(), self._staged_outputs)
 
-=======
->>>>>>> Stashed changes
     def _bind_outputs(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """Bind the outputs that have no staging array, and return the new arrays that took."""
         # An output that the runtime allocates would keep its part of the arena until the next run.
