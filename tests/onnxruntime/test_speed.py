@@ -20,16 +20,6 @@ def extremes(case):
     return case.given(np.array(entries, FLOAT))
 
 
-def test_silu_and_its_gradient(tmp_path):
-    case = Case("onnxruntime")
-    x = extremes(case)
-    s = ops.sigmoid(x)
-    results = {"silu": x * s, "gradient": s + x * s * (1.0 - s)}
-    assert kinds(*results.values()) == ["Sigmoid"]
-    case.check(results, tmp_path, atol=1e-5)
-    assert kinds(x * s, ops.log(s)) == kinds(x * s, s) == kinds(s * 2) == []
-
-
 def test_the_normal_distribution_keeps_nan(tmp_path):
     case = Case("onnxruntime")
     x = extremes(case)

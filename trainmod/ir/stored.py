@@ -80,9 +80,11 @@ class StoredMatrix:
 
     def tiles(self, rows: range) -> Iterator[tuple[Block, range]]:
         """Each block that has some of `rows`, with as many of them as to expand at a time."""
+        # The rows of a transposed tile would compete for the cache if a power of two apart.
+        least = 15 if self.by_columns else 1
         for block in self.blocks:
             held = range(max(rows.start, block.rows.start), min(rows.stop, block.rows.stop))
-            for tile in cut(held, across=len(block.columns)):
+            for tile in cut(held, across=len(block.columns), least=least):
                 yield block, tile
 
     def values(self, start: int = 0, count: int | None = None) -> Array:

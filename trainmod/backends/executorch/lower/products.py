@@ -20,8 +20,9 @@ _COLUMNS = 32
 # The multiply-adds that take as long as it does to pack or transpose one element.
 _MOVE_COST = 30
 _DEEP = 8192
-# Up to this many rows, it is quicker to transpose a result than to pack a matrix from main memory.
-_FEW_ROWS = 256
+# Up to this many rows, it is quicker to transpose a result than to pack a frozen matrix, or a
+# tile of this many entries that was expanded from a stored one.
+_FEW_ROWS, _LARGE_TILE = 256, 1 << 16
 # The bytes of a frozen matrix that a product may pack whole, into memory that XNNPACK then keeps.
 _LARGEST_PACKED = 32 << 20
 
@@ -44,11 +45,11 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     depth = sizes.bound(inner)
     if inner == 1:
         return (_transposed(a) if transpose_a else a) * (_transposed(b) if transpose_b else b)
-    if frozen.is_unpacked(b):
-        if transpose_b and rows <= _FEW_ROWS:
-            return _transposed(_product(b, a, False, not transpose_a))
-        if sizes.nbytes(b) > _LARGEST_PACKED:
-            return _in_tiles(_transposed(a) if transpose_a else a, b, transpose_b)
+    is_expanded = b.op is prims.CAST and b.rank == 2 and sizes.count(b) > _LARGE_TILE
+    if (frozen.is_unpacked(b) or is_expanded) and transpose_b and rows <= _FEW_ROWS:
+        return _transposed(_product(b, a, False, not transpose_a))
+    if frozen.is_unpacked(b) and sizes.nbytes(b) > _LARGEST_PACKED:
+        return _in_tiles(_transposed(a) if transpose_a else a, b, transpose_b)
     if value.rank == 2 and not transpose_b and (piece := _piece_length(inner, rows)):
         if transpose_a:
             left = ops.transpose(ops.reshape(a, (-1, piece, a.shape[1])), (0, 2, 1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from trainmod.backends.onnxruntime.lower.stored import node
 from trainmod.ir import dims, ops
@@ -20,7 +19,7 @@ _SHORTEST_SIDE, _MOST_ENTRIES = 128, 1 << 21
 
 
 def speed_up(graph: Graph) -> Graph:
-    """`graph` with fewer passes in its activations, and quicker gradients of its weights."""
+    """`graph` with quicker gradients of its GELUs and of its weights."""
     readers = defaultdict(list)
     for value in graph:
         for x in value.inputs:
@@ -31,9 +30,6 @@ def speed_up(graph: Graph) -> Graph:
         match new:
             case Value(prims.MATMUL, [a, b], {"transpose_a": True}) if _is_wide(new):
                 return ops.matmul(_laid_out(a), b, transpose_b=new["transpose_b"])
-            case Value(prims.SIGMOID, [x]) if _is_large(x) and old not in results:
-                if _is_gate(old, readers[old]):
-                    return node("Sigmoid", [x], x.shape)
             case Value(prims.ADD) if (z := _cdf_argument(new)) is not None and old not in results:
                 if _is_large(z) and all(_keeps_nan(reader, old) for reader in readers[old]):
                     return node("HardSigmoid", [node("Erf", [z], z.shape)], z.shape, alpha=0.5)
@@ -44,15 +40,6 @@ def speed_up(graph: Graph) -> Graph:
 
 def _is_large(value: Value) -> bool:
     return dims.example_of(dims.numel(value.shape)) >= _LARGE
-
-
-def _is_gate(sigmoid: Value, readers: Sequence[Value]) -> bool:
-    """Whether `sigmoid` is a SiLU's, and meets only sums and products.
-
-    Those can bear the error of the Sigmoid operator, which is absolute, about 1e-7.
-    """
-    is_silu = any(x.op is prims.MUL and {*x.inputs} == {sigmoid, *sigmoid.inputs} for x in readers)
-    return is_silu and all(x.op in (prims.ADD, prims.SUB, prims.MUL) for x in readers)
 
 
 def _cdf_argument(value: Value) -> Value | None:

@@ -129,10 +129,10 @@ class _OnnxExpander(Expander):
 
         Only with no zero point and no scale does the kernel read the codes without packing them.
         """
-        digits, peak = self._digits_of(x, 1)
+        digits, step = self._digits_of(x, 1)
         sums = node("MatMulInteger", [digits, ops.constant(codes)], (1, codes.shape[1]), _INT32)
         sums = sums - ops.constant(_REACH * codes.sum(0, dtype=_INT32), _INT32)
-        return ops.cast(sums, FLOAT) * scales * (peak / _REACH)
+        return ops.cast(sums, FLOAT) * scales * step
 
     def _digits_of(self, x: Value, count: int) -> tuple[Value, Value]:
         if (x, count) not in self._digits:
@@ -141,19 +141,19 @@ class _OnnxExpander(Expander):
 
     def _integer_product(self, x: Value, codes: Value, scales: Value, count: int) -> Value:
         """`x @ codes * scales`, with each row of `x` rounded to `count` digits."""
-        digits, peaks = self._digits_of(x, count)
+        digits, steps = self._digits_of(x, count)
         rows, columns = x.shape[0], codes.shape[1]
-        unit, zero = ops.constant(1 / _REACH, FLOAT), ops.constant(_REACH, _UINT8)
-        if rows == 1 and count > 1:  # the kernel's one scale can be the row's peak
-            inputs = [digits, codes, peaks, scales, zero]
+        unit, zero = ops.constant(1, FLOAT), ops.constant(_REACH, _UINT8)
+        if rows == 1 and count > 1:  # the kernel's one scale can be the row's step
+            inputs = [digits, codes, steps, scales, zero]
             y = node("MatMulIntegerToFloat", inputs, (count, columns), domain=MICROSOFT)
-            return ops.matmul(ops.constant(_places(count) / _REACH, FLOAT), y)
+            return ops.matmul(ops.constant(_places(count), FLOAT), y)
         inputs = [digits, codes, unit, scales, zero]
         y = node("MatMulIntegerToFloat", inputs, (digits.shape[0], columns), domain=MICROSOFT)
         if count > 1:
             places = ops.constant(_places(count), FLOAT)
             y = ops.matmul(places, ops.reshape(y, (count, rows * columns)))
-        return ops.reshape(y, (rows, columns)) * peaks
+        return ops.reshape(y, (rows, columns)) * steps
 
 
 def _nf4_product(x: Value, tile: Tile, outputs: int, group: int) -> Value:
@@ -175,22 +175,24 @@ def _nf4_product(x: Value, tile: Tile, outputs: int, group: int) -> Value:
 
 
 def _digits(x: Value, count: int) -> tuple[Value, Value]:
-    """Each row of `x` over its peak, as bytes: the first digits of all rows, then the next.
+    """Each row of `x` over its step, as bytes: the first digits of all rows, then the next.
 
-    Also the peaks, which carry any NaN or infinity into the product.
+    Also the steps, which carry any NaN or infinity into the product.
     """
     rows, columns = x.shape
-    peaks = _peaks(x)
-    digits, step = x / peaks, 1 / _REACH
-    if count > 1:
-        base = 2 * _REACH
-        units = ops.constant([[_REACH * base**i] for i in range(count)], FLOAT)
-        # Row i holds the first i + 1 digits as one number. Every step from here on is exact.
-        prefixes = ops.unary(prims.ROUND, ops.reshape(digits, (1, rows * columns)) * units)
-        last_digit = ops.constant(np.eye(count) - base * np.eye(count, k=-1), FLOAT)
-        digits, step = ops.reshape(ops.matmul(last_digit, prefixes), (count * rows, columns)), 1
-    inputs = [digits, ops.constant(step, FLOAT), ops.constant(_REACH, _UINT8)]
-    return node("QuantizeLinear", inputs, digits.shape, _UINT8), peaks
+    steps, zero = _peaks(x) * (1 / _REACH), ops.constant(_REACH, _UINT8)
+    column = steps if rows == 1 else ops.reshape(steps, (rows, 1))
+    if count == 1:
+        inputs = [x, steps, ops.expand(zero, (rows,))]
+        return node("QuantizeLinear", inputs, x.shape, _UINT8, axis=0), column
+    base = 2 * _REACH
+    units = ops.constant([[base**i] for i in range(count)], FLOAT)
+    # Row i holds the first i + 1 digits as one number. Every step from here on is exact.
+    prefixes = ops.unary(prims.ROUND, ops.reshape(x / column, (1, rows * columns)) * units)
+    last_digit = ops.constant(np.eye(count) - base * np.eye(count, k=-1), FLOAT)
+    digits = ops.reshape(ops.matmul(last_digit, prefixes), (count * rows, columns))
+    inputs = [digits, ops.constant(1, FLOAT), zero]
+    return node("QuantizeLinear", inputs, digits.shape, _UINT8), column
 
 
 def _places(count: int) -> Array:
@@ -199,11 +201,9 @@ def _places(count: int) -> Array:
 
 
 def _peaks(x: Value) -> Value:
-    """The greatest magnitude in each row, but never 0: a column, or a vector for a single row."""
-    sizes, tiny = abs(x), ops.constant(np.finfo(FLOAT).tiny, FLOAT)
-    if x.shape[0] != 1:
-        return ops.maximum(ops.reduce(prims.AMAX, sizes, [1]), tiny)
+    """The greatest magnitude in each row, or enough to make its step a normal float."""
+    least, shape = ops.constant(np.finfo(FLOAT).tiny * _REACH, FLOAT), x.shape[:1]
     # ReduceMax skips a NaN. The mean, which is never greater, keeps it in fewer nodes than `amax`.
-    inputs = [sizes, ops.constant([1], INT)]
-    found = [node(kind, inputs, (1,), keepdims=0) for kind in ("ReduceMax", "ReduceMean")]
-    return node("Max", [*found, tiny], (1,))
+    inputs = [abs(x), ops.constant([1], INT)]
+    found = [node(kind, inputs, shape, keepdims=0) for kind in ("ReduceMax", "ReduceMean")]
+    return node("Max", [*found, least], shape)
