@@ -28,6 +28,7 @@ def test_a_lowering_runs_one_of_each(backend, tmp_path):
     results += [ops.reduce(op, x, [1]) for op in prims.REDUCTIONS]
     results += [
         ops.gelu(x, approximate=False),
+        ops.gate(x),
         ops.clamp(x, 0, 1),
         ops.where(x < y, x, y),
         ops.argmax(x, 1),

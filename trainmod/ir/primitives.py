@@ -159,7 +159,7 @@ COMPARISONS = frozenset(
 # `approximate` is whether it is the tanh form.
 GELU = _row("gelu", [FLOATS], ["approximate"], like_first, kernels.gelu)
 # A sigmoid whose error may be absolute, as is enough for a factor. It may be 0 from -18 down.
-GATE = Primitive("gate", [FLOATS], [], like_first, SIGMOID.evaluate)
+GATE = _unary("gate", SIGMOID.evaluate)
 # The bounds are floats, perhaps infinite.
 CLAMP = _row("clamp", [FLOATS], ["low", "high"], like_first, lambda x, low, high: x.clip(low, high))
 WHERE = _row("where", [BOOLS, NUMBERS, NUMBERS], [], _where, np.where)

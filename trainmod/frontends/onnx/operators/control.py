@@ -1,10 +1,10 @@
-"""If, Loop and Scan. An export unrolls the loops."""
+"""If and Loop. An export unrolls the loop."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from trainmod.frontends.onnx.values import (
     is_traced,
     single,
 )
-from trainmod.frontends.torch.operators.composites.recurrent import unrolled_length
 
 # A loop that may stop on a tensor's value is exported with all its steps, up to this many.
 _MOST_MASKED_STEPS = 1024
@@ -98,57 +97,3 @@ def loop(
             carried = results[1 : 1 + len(carried)]
         rows.append(results[1 + len(carried) :])
     return *carried, *(_stacked(rows, column) for column in collected)
-
-
-@operator("Scan", is_pure=False)
-def scan(
-    *inputs: Tensor,
-    body: Graph,
-    num_scan_inputs: int,
-    scan_input_axes: Sequence[int] = (),
-    scan_input_directions: Sequence[int] = (),
-    scan_output_axes: Sequence[int] = (),
-    scan_output_directions: Sequence[int] = (),
-    call: Call,
-) -> tuple[Any, ...]:
-    state, sequences = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
-    for i, axis in enumerate(scan_input_axes):
-        sequences[i] = sequences[i].movedim(axis, 0)
-    for i, is_reversed in enumerate(scan_input_directions):
-        sequences[i] = sequences[i].flip(0) if is_reversed else sequences[i]
-
-    def step(state: list[Any], items: list[Tensor]) -> list[Any]:
-        return call.runner.run(body, [*state, *items])
-
-    state, outputs = unroll(step, state, sequences)
-    for i, is_reversed in enumerate(scan_output_directions):
-        outputs[i] = outputs[i].flip(0) if is_reversed else outputs[i]
-    for i, axis in enumerate(scan_output_axes):
-        outputs[i] = outputs[i].movedim(0, axis)
-    return *state, *outputs
-
-
-def unroll(
-    step: Callable[[list[Any], list[Tensor]], list[Any]],
-    state: list[Any],
-    sequences: Sequence[Tensor],
-) -> tuple[list[Any], list[Tensor]]:
-    """The last state and the stacked outputs of `step`, which returns its state and then those."""
-    length = sequences[0].shape[0]
-    steps = unrolled_length(length, "a Scan or recurrent node")
-    is_dynamic = not isinstance(length, int)
-    if is_dynamic:  # steps past the end repeat the last input, and change nothing
-        index = torch.arange(steps).clamp_max(length - 1)
-        sequences = [x.index_select(0, index) for x in sequences]
-    rows = []
-    for time, items in enumerate(zip(*(x.unbind(0) for x in sequences), strict=True)):
-        results = step(state, list(items))
-        new = results[: len(state)]
-        if is_dynamic:
-            new = _choose(torch.scalar_tensor(length, dtype=torch.int64) > time, new, state)
-        state = new
-        rows.append(results[len(state) :])
-    outputs = [_stacked(rows, column) for column in range(len(rows[0]))]
-    if is_dynamic:
-        outputs = [x.index_select(0, torch.arange(length)) for x in outputs]
-    return state, outputs

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.export.dynamic_shapes import Dim as ExportDim
 
+from trainmod import extents
 from trainmod.arrays import Array
 from trainmod.errors import ExportError
 from trainmod.extents import Extent
@@ -21,6 +22,7 @@ from trainmod.ir import counts, dims
 from trainmod.ir.counts import Count
 from trainmod.ir.samples import Samples
 
+_ARITHMETIC: dict[str, Any] = extents.ARITHMETIC | {"max": torch.sym_max, "min": torch.sym_min}
 _UNBOUNDED = 1 << 62
 # What a count is taken to be where only strides depend on it.
 _LARGE_COUNT = 1009
@@ -192,6 +194,13 @@ class Symbols:
         if expression.free_symbols:
             return expression
         return int(expression) if isinstance(size, torch.SymInt) else float(expression)
+
+    def size(self, extent: Extent) -> Any:
+        """A formula in the names of the dimensions, as a size of torch's."""
+        if not isinstance(extent, tuple):
+            return extents.resolve(extent, self._sizes)
+        operation, left, right = extent
+        return _ARITHMETIC[operation](self.size(left), self.size(right))
 
     def shape(self, sizes: Iterable[Any]) -> dims.Shape:
         return tuple(self.expression(size) for size in sizes)

@@ -28,7 +28,7 @@ from trainmod.frontends.torch.tracing.bindings import Bindings
 from trainmod.frontends.torch.tracing.checkpointing import repeated_block
 from trainmod.frontends.torch.tracing.location import Location, frames_from, locate
 from trainmod.frontends.torch.tracing.results import ResultBinder
-from trainmod.ir import random
+from trainmod.ir import counts, dims, random
 from trainmod.ir.value import Value
 
 Args = Sequence[Any]
@@ -72,6 +72,12 @@ class Tracer(TorchDispatchMode):
     def size(self, tensor: Tensor, usual: Any = None) -> Any:
         """The number in `tensor` as a size, with `usual` for its bound if it has no other."""
         return self.reader.size(self.read(tensor), self._symbols.expression(usual))
+
+    def capacity(self, size: Any) -> Any:
+        """The most that `size` can be, if it depends on values and has a bound; else itself."""
+        ours = self._symbols.expression(size)
+        high = counts.range_of(ours, self.reader.ranges).high if counts.counts_in(ours) else None
+        return size if high is None else self._symbols.size(dims.to_extent(high))
 
     def location(self) -> Location:
         """Where the model is. In the backward pass, the forward call that is differentiated."""

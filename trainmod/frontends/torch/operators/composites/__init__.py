@@ -32,10 +32,6 @@ from trainmod.frontends.torch.operators.composites import (
 _SUBSTITUTES = compat.by_overload(
     {
         "scaled_dot_product_attention.default": attention.scaled_dot_product,
-        "lstm.input": recurrent.lstm,
-        "gru.input": recurrent.gru,
-        "rnn_tanh.input": recurrent.rnn_tanh,
-        "rnn_relu.input": recurrent.rnn_relu,
         "grid_sampler.default": grid_sample.grid_sample,
         "grid_sampler_2d.default": grid_sample.grid_sample,
         "grid_sampler_3d.default": grid_sample.grid_sample,
@@ -46,7 +42,7 @@ _SUBSTITUTES = compat.by_overload(
         "ctc_loss.Tensor": ctc.ctc_loss,
     }
 )
-_SUBSTITUTES |= formulas.SUBSTITUTES | matrices.SUBSTITUTES
+_SUBSTITUTES |= formulas.SUBSTITUTES | matrices.SUBSTITUTES | recurrent.SUBSTITUTES
 _SUBSTITUTES |= pooling.SUBSTITUTES | resampling.SUBSTITUTES | packed.SUBSTITUTES
 # These return NotImplemented for the calls that PyTorch's own kernel should get.
 SPECIAL_CASES = compat.by_overload({"index_put": masks.put, "index_put_": masks.put_in_place})

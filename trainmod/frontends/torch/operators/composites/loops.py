@@ -23,6 +23,24 @@ class _Tracer(Protocol):
 
     def read(self, tensor: Tensor) -> Value: ...
 
+    def capacity(self, size: Any) -> Any: ...
+
+
+def _tracer() -> _Tracer:
+    return next(mode for mode in reversed(compat.dispatch_modes()) if isinstance(mode, _Tracer))
+
+
+def capacity(size: Any) -> Any:
+    """The most that `size` can be, if it depends on values and has a bound; else itself."""
+    return _tracer().capacity(size)
+
+
+def gate(x: Tensor) -> Tensor:
+    """The sigmoid of `x`, for a factor in a step. It has no derivative."""
+    tracer, result = _tracer(), x.new_empty(x.shape)
+    tracer.bind(result, ops.gate(tracer.read(x)))
+    return result
+
 
 @torch.no_grad()
 def scan(
@@ -33,7 +51,7 @@ def scan(
     `step` may read other tensors. It must not write to them, draw, index by a tensor or read a
     value. Nothing is differentiated, so call it in a Function with its own backward.
     """
-    tracer = next(mode for mode in reversed(compat.dispatch_modes()) if isinstance(mode, _Tracer))
+    tracer = _tracer()
     examples: list[Tensor] = []
 
     def holding(value: Value, like: Tensor, shape: Sequence[Any]) -> Tensor:

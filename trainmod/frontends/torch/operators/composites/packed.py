@@ -1,13 +1,13 @@
 """Packed sequences, whose lengths may be inputs.
 
 Packed data is a selection: the entries of a [time, batch] grid that are before their sequence's
-end. A recurrent layer lays it out on that grid again, and runs for the longest possible sequence.
+end. A recurrent layer lays it out on that grid again, and runs for as long as the padded ones are.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainmod.frontends.torch import compat
-from trainmod.frontends.torch.operators.composites import recurrent
-from trainmod.frontends.torch.operators.composites.recurrent import Scan, State
+from trainmod.frontends.torch.operators.composites import loops, recurrence
+from trainmod.frontends.torch.operators.composites.cells import CELLS, Cell
+from trainmod.frontends.torch.operators.composites.loops import Tensors
+from trainmod.frontends.torch.operators.composites.recurrent import stack_layers
 
 
 def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
@@ -56,41 +58,27 @@ def _grid(batch_sizes: Tensor, batch: Any, steps: Any) -> tuple[Tensor, Tensor]:
     return torch.where(is_inside, (sizes.cumsum(0) - sizes)[:, None] + place, 0), is_inside
 
 
-def _layers(
-    scan: Scan,
-    x: Tensor,
-    batch_sizes: Tensor,
-    first: Tensor | Sequence[Tensor],
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-) -> State:
-    firsts = [first] if isinstance(first, Tensor) else first
-    batch, steps = firsts[0].shape[1], recurrent.unrolled_length(batch_sizes.shape[0])
+def _packed_layers(
+    cell: Cell, x: Tensor, batch_sizes: Tensor, first: Tensor | Tensors, *options: Any
+) -> tuple[Tensor, ...]:
+    batch = (first if isinstance(first, Tensor) else first[0]).shape[1]
+    steps = loops.capacity(batch_sizes.shape[0])
     rows, is_inside = _grid(batch_sizes, batch, steps)
     last = (is_inside.sum(0) - 1).clamp_min(0)
-    # The second direction reads each sequence from its own end, so it too starts at step 0.
-    grids = [rows]
-    if bidirectional:
-        grids.append(rows.gather(0, (last - torch.arange(steps)[:, None]).clamp_min(0)))
     ends = last * batch + torch.arange(batch)
-    each = len(weights) // (layers * len(grids))
-    lasts: list[State] = []
-    for layer in range(layers):
-        outputs = []
-        for grid in grids:
-            n = len(lasts)
-            state, own = tuple(part[n] for part in firsts), weights[n * each : (n + 1) * each]
-            states = [part.flatten(0, 1) for part in recurrent.in_pieces(scan, x[grid], state, own)]
-            outputs.append(states[0].index_select(0, _places(grid, is_inside, x.shape[0])))
-            lasts.append(tuple(part.index_select(0, ends) for part in states))
-        x = torch.cat(outputs, 1)
-        if dropout and train and layer < layers - 1:
-            x = torch.dropout(x, dropout, True)
-    return (x, *(torch.stack(part) for part in zip(*lasts, strict=True)))
+
+    def direction(
+        x: Tensor, state: Tensors, weights: Tensors, reverse: bool
+    ) -> tuple[Tensor, Tensors]:
+        grid = rows
+        if reverse:  # each sequence is read from its own end, so that it too starts at step 0
+            grid = rows.gather(0, (last - torch.arange(steps)[:, None]).clamp_min(0))
+        every_step, _ = recurrence.run(cell, x[grid], state, weights)
+        states = [part.flatten(0, 1) for part in every_step]
+        output = states[0].index_select(0, _places(grid, is_inside, x.shape[0]))
+        return output, [part.index_select(0, ends) for part in states]
+
+    return stack_layers(direction, x, first, *options)
 
 
 def _places(grid: Tensor, is_inside: Tensor, rows: Any) -> Tensor:
@@ -111,6 +99,6 @@ SUBSTITUTES = compat.by_overload(
     {
         "_pack_padded_sequence": pack,
         "_pad_packed_sequence": pad,
-        **{f"{op}.data": functools.partial(_layers, scan) for op, scan in recurrent.SCANS.items()},
+        **{f"{op}.data": functools.partial(_packed_layers, cell) for op, cell in CELLS.items()},
     }
 )

@@ -1,0 +1,159 @@
+"""Recurrent layers as loops: right at every length, and no larger for a longer one."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn.utils import rnn
+
+import trainmod
+from tests.exporter.agreement import export, wrong_gradients
+
+
+class Layers(nn.Module):
+    """Every step of each layer is in the loss, as are its last state and its input's gradient."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.first, self.layers = nn.Linear(3, 3), nn.ModuleList(layers)
+
+    def forward(self, x):
+        x, loss = self.first(x), 0
+        for layer in self.layers:
+            steps, last = layer(x.transpose(0, 1) if layer.batch_first else x)
+            last = last if isinstance(last, tuple) else (last,)
+            loss = loss + sum((y + 1).sin().mean() for y in (steps, *last))
+        return loss, steps
+
+
+def every_kind():
+    return Layers(
+        nn.LSTM(3, 8, bidirectional=True),
+        nn.LSTM(3, 5, 2, bias=False, proj_size=2),
+        nn.GRU(3, 4, bidirectional=True, batch_first=True),
+        nn.RNN(3, 6, nonlinearity="relu"),
+        nn.RNN(3, 2, bias=False),
+    )
+
+
+def assert_right(model, path, *batches):
+    with trainmod.load(path, threads=1) as module:
+        for batch in batches:
+            assert not wrong_gradients(module, model, batch)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    """Blocks of four steps, so that a short sequence has several."""
+    monkeypatch.setattr("trainmod.passes.block_loops._block_length", lambda *_: 4)
+
+
+@pytest.mark.thorough
+@pytest.mark.once_a_lowering
+@pytest.mark.parametrize("steps", [2, 7, 13], ids=["unrolled", "one block", "blocks and a rest"])
+def test_every_kind_of_layer(steps, backend, tmp_path, short_blocks):
+    model, batch = every_kind(), (torch.randn(steps, 9, 3),)
+    assert_right(model, export(model, batch, tmp_path, backend, verify=False), batch)
+
+
+@pytest.mark.once_a_lowering
+def test_a_dynamic_length_needs_a_bound_only_where_every_size_does(backend, tmp_path, short_blocks):
+    model = Layers(nn.LSTM(3, 8))
+    time = Dim("time", max=5000) if backend == "executorch" else Dim("time")
+    options = {"dynamic_shapes": ({0: time, 1: Dim("rows", max=9)},), "verify": False}
+    path = export(model, (torch.randn(11, 7, 3),), tmp_path, backend, **options)
+    sizes = [(1, 1), (4, 2), (5, 9), (8, 3), (41, 2)]
+    assert_right(model, path, *((torch.randn(steps, rows, 3),) for steps, rows in sizes))
+
+
+@pytest.mark.thorough
+@pytest.mark.once_a_lowering
+def test_a_file_does_not_grow_with_the_length(backend, tmp_path):
+    model, sizes = Layers(nn.LSTM(3, 16)), []
+    for steps in (600, 6000):
+        batch = (torch.randn(steps, 32, 3),)
+        sizes.append(export(model, batch, tmp_path, backend, verify=False).stat().st_size)
+    assert sizes[1] < 1.05 * sizes[0]
+
+
+class Ends(nn.Module):
+    """A loss on one step of the output."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.layers = nn.ModuleList([nn.LSTM(3, 4), nn.GRU(3, 4, bidirectional=True)])
+
+    def forward(self, x):
+        return sum(layer(x)[0][self.step].sin().sum() for layer in self.layers)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("step", [0, 2, -1])
+def test_a_loss_on_one_step(step, tmp_path):
+    model, batch, shapes = Ends(step), (torch.randn(6, 2, 3),), ({0: Dim("time", min=3, max=9)},)
+    path = export(model, batch, tmp_path, dynamic_shapes=shapes, verify=False)
+    assert_right(model, path, batch, (torch.randn(3, 2, 3),))
+
+
+class Selected(nn.Module):
+    """A layer over the steps and the rows that a mask picks."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(3, 4, bidirectional=True)
+
+    def forward(self, x, steps, rows):
+        y, last = self.layer(x[steps][:, rows])
+        return y.cumsum(0).sin().sum() + last.square().sum()
+
+
+@pytest.mark.thorough
+def test_a_length_and_a_batch_that_depend_on_values(tmp_path):
+    def batch(steps, rows):
+        return torch.randn(6, 3, 3), torch.tensor(steps).bool(), torch.tensor(rows).bool()
+
+    model, first = Selected(), batch([1, 0, 1, 1, 0, 1], [1, 0, 1])
+    others = batch([1] * 6, [1] * 3), batch([0, 0, 1, 0, 0, 0], [0, 1, 0])
+    assert_right(model, export(model, first, tmp_path, verify=False), first, *others)
+
+
+class Branching(nn.Module):
+    """One way gives the layer other inputs, and takes another of its results."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LSTM(3, 4)
+
+    def forward(self, x):
+        if (x > 0).any():
+            y, (h, _) = self.layer(x)
+            return (y * h).sum()
+        y, (_, c) = self.layer(x * 2)
+        return (y * c).sum()
+
+
+@pytest.mark.thorough
+def test_loops_in_both_ways_of_a_branch(tmp_path):
+    model, x = Branching(), torch.rand(6, 2, 3)
+    assert_right(model, export(model, (x,), tmp_path, verify=False), (x,), (-x,))
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LSTM(3, 8, bidirectional=True)
+
+    def forward(self, x, lengths):
+        y, (h, c) = self.layer(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return y.data.sin().sum() + (h * c).sum()
+
+
+@pytest.mark.thorough
+def test_packed_sequences_need_no_bound(tmp_path, short_blocks):
+    def batch(*lengths):
+        return torch.randn(max(lengths) + 1, len(lengths), 3), torch.tensor(lengths)
+
+    model, shapes = Packed(), ({0: Dim("time")}, None)
+    path = export(model, batch(5, 2, 4), tmp_path, dynamic_shapes=shapes, verify=False)
+    assert_right(model, path, batch(1, 1, 1), batch(3, 17, 8))
