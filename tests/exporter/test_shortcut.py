@@ -17,7 +17,7 @@ from trainmod import InputError, StateError
 from trainmod.module import shortcut
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-LABELS, PLACES = np.array([1, -100]), np.array([0, 1])
+LABELS, PLACES = np.array([1, 3]), np.array([0, 1])
 
 
 class Net(nn.Linear):
@@ -50,9 +50,9 @@ def stepped(request, exported, backend, monkeypatch):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the extension was not compiled")
     path, model = exported(backend)
 
-    def assert_right(inputs, x):
+    def assert_right(inputs, x, labels=LABELS):
         outputs = module.execute_forward_backward("forward", inputs)
-        loss, picked = model(*map(torch.tensor, (x, LABELS, PLACES)))
+        loss, picked = model(*map(torch.tensor, (x, labels, PLACES)))
         (gradient,) = torch.autograd.grad(loss, model.weight)
         assert_allclose(outputs["loss"], loss.item(), rtol=1e-5, atol=1e-6)
         assert_allclose(outputs[1], picked, atol=1e-5)
@@ -84,6 +84,12 @@ def test_every_form_of_a_batch_gives_the_same_step(stepped):
         module.evaluate("forward", (X, LABELS, PLACES))
     assert_right({"places": PLACES, "labels": LABELS.astype(np.int32), "x": X / 2}, X / 2)
     assert (first[1] == kept).all()
+
+
+def test_batches_with_and_without_ignored_labels_may_alternate(stepped):
+    _, assert_right = stepped
+    for labels in np.array([[2, -100], [0, 0], [-100, -100], [3, 1], [-100, 0]]):
+        assert_right((X, labels, PLACES), X, labels)
 
 
 def test_a_bad_batch_is_refused_and_leaves_the_gradients(stepped):

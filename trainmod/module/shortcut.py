@@ -25,6 +25,8 @@ class BoundStep(NamedTuple):
     inputs: Sequence[Array]
     run: Callable[[], object]
     outputs: Sequence[Array]
+    # The inputs in which `run` cannot take a label that is to be ignored.
+    never_ignored: tuple[str, ...] = ()
 
 
 class Shortcut(NamedTuple):
@@ -44,13 +46,15 @@ def allows_shortcut(method: MethodManifest) -> bool:
 
 def shortcut(step: BoundStep, method: MethodManifest) -> Shortcut | None:
     positions = {port.name: position for position, port in enumerate(method.inputs)}
-    ranges = tuple(
-        # Any index that is in range will do for none.
-        (positions[limit.input], limit.size, limit.ignored or 0)
-        for limit in method.index_ranges
-        if limit.whole
-    )
-    if any(step.inputs[position].dtype != np.int64 or not size for position, size, _ in ranges):
-        return None
-    plan = _staging.plan(np.ndarray, tuple(step.inputs), ranges)
+    ranges = []
+    for limit in method.index_ranges:
+        if not limit.whole:
+            continue
+        position = positions[limit.input]
+        if step.inputs[position].dtype != np.int64 or not limit.size:
+            return None
+        ignores = limit.input not in step.never_ignored
+        # Where nothing is ignored, an index that is in range stands in.
+        ranges.append((position, limit.size, (limit.ignored or 0) if ignores else 0))
+    plan = _staging.plan(np.ndarray, tuple(step.inputs), tuple(ranges))
     return Shortcut(partial(_staging.stage, plan), step.run, step.outputs)

@@ -10,8 +10,9 @@ from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import process
 from trainmod.backends.onnxruntime.format import edit, inference_model, wire
-from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
+from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
 from trainmod.backends.onnxruntime.opening import check_providers, chosen_devices
+from trainmod.backends.onnxruntime.plain_labels import PlainLabels
 from trainmod.backends.onnxruntime.session import BoundSession
 from trainmod.backends.options import LoadOptions
 from trainmod.errors import InputError, quoted
@@ -42,6 +43,8 @@ class OrtModule(TrainingModule):
         self._program = program
         self._options = options
         self._steps: dict[str, _Step] = {}
+        self._plain_steps: dict[str, _Step] = {}
+        self._labels = {name: PlainLabels(program, name) for name in program.training}
         self._inferences: dict[tuple[str, ...], tuple[BoundSession, tuple[str, ...]]] = {}
         # Under a budget, the session of `evaluate` or `predict` lasts only until another runs.
         self._passing: tuple[str, ...] | None = None
@@ -66,7 +69,7 @@ class OrtModule(TrainingModule):
     def _step(self, method: str, inputs: list[Array]) -> Sequence[Array]:
         if self._passing:
             self._release_passing()
-        session, updates, tables = self._steps.get(method) or self._prepare_step(method)
+        session, updates, tables = self._step_for(method, self._labels[method].holds_for(inputs))
         outputs = session.run(inputs)
         if tables:
             first = len(outputs) - 2 * len(tables)
@@ -77,11 +80,20 @@ class OrtModule(TrainingModule):
         return outputs
 
     def _bound_step(self, method: str) -> BoundStep | None:
-        return self._steps[method].session.as_bound_step()
+        labels = self._labels[method].names
+        bound = self._step_for(method, bool(labels)).session.as_bound_step()
+        return bound and bound._replace(never_ignored=labels)
 
-    def _prepare_step(self, name: str) -> _Step:
+    def _step_for(self, name: str, has_plain_labels: bool) -> _Step:
+        steps = self._plain_steps if has_plain_labels else self._steps
+        if name not in steps:
+            graph = self._program.training[name]
+            runnable = self._labels[name].runnable() if has_plain_labels else graph
+            steps[name] = self._prepare_step(name, runnable)
+        return steps[name]
+
+    def _prepare_step(self, name: str, runnable: Runnable) -> _Step:
         program, method = self._program, self._methods[name]
-        runnable = program.training[name]
         tables = method.manifest.row_gradients
         dense = {fqn: tensor for fqn, tensor in runnable.gradients.items() if fqn not in tables}
         filled = {tensor: method.gradients[fqn] for fqn, tensor in dense.items()}
@@ -99,8 +111,7 @@ class OrtModule(TrainingModule):
             program, name, runnable, method.manifest.inputs, outputs, filled, self._options
         )
         rows = [RowGradient(method.gradients[fqn]) for fqn in tables]
-        self._steps[name] = _Step(session, updates, rows)
-        return self._steps[name]
+        return _Step(session, updates, rows)
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
@@ -189,12 +200,12 @@ class OrtModule(TrainingModule):
 
     def _release(self) -> None:
         self._forget_sessions()
-        del self._program
+        del self._program, self._labels
 
     def _forget_sessions(self) -> None:
         for method in self._methods.values():
             method.forget_shortcut()
-        self._steps, self._inferences = {}, {}
+        self._steps, self._plain_steps, self._inferences = {}, {}, {}
 
 
 def _port(name: str, kind: str, shape: Sequence[int | str | None]) -> Port:
