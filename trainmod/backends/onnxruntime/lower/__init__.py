@@ -8,10 +8,12 @@ from trainmod.backends.onnxruntime.format import edit, single_file, training_fol
 from trainmod.backends.onnxruntime.format.graphs import OnnxMethod, OnnxProgram
 from trainmod.backends.onnxruntime.lower.builder import Names
 from trainmod.backends.onnxruntime.lower.graph import lower_graph
+from trainmod.backends.onnxruntime.lower.small import trim_small_nodes
 from trainmod.errors import ExportError
 from trainmod.ir.program import Program
 from trainmod.module.signature import JointTables
 from trainmod.passes.expose_rows import expose_rows
+from trainmod.passes.weights_on_the_left import weights_on_the_left
 
 
 def write_file(program: Program, path: Path) -> None:
@@ -35,6 +37,8 @@ def lower(program: Program) -> OnnxProgram:
         described = program.manifest.methods[name]
         own = described.parameters + described.buffers
         step, rows = expose_rows(method.training, name, described)
+        if not in_order:  # the planner has counted its nodes, and written some twice on purpose
+            step = trim_small_nodes(weights_on_the_left(step))
         training = lower_graph(name, method, step, own, program.state, names, in_order=in_order)
         # The rows are inner tensors with known names, so that the outputs are those of any step.
         first = JointTables.of(described).parameters_index
