@@ -59,4 +59,4 @@ def test_any_batch_sees_the_latest_weights(backend, tmp_path, panel_counts):
             module.named_parameters()["trained.weight"][...] = model.trained.weight.detach()
         x = torch.randn(3, 512)
         np.testing.assert_allclose(module.evaluate("forward", [x])[0], model(x)[0].item(), 1e-5)
-    assert panel_counts == [3, 3]
+    assert panel_counts == [4, 3]  # a step also multiplies a gradient by the frozen weight

@@ -8,11 +8,10 @@ sums 512 terms at a time. A file keeps its Gemm, which suits a GPU and a client 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
 from trainmod.backends.onnxruntime.format.proto import AttributeProto, ModelProto, NodeProto
@@ -23,20 +22,22 @@ _WIDTH = 32
 # With fewer inputs, putting the panels' results side by side takes longer than they save.
 _LEAST_DEPTH = 512
 _FEWEST_PANELS = 4
+# A weight that is not transposed gives each panel a short run of every row, so rows must be short.
+_LONGEST_ROW = 1024
 
 
 def multiply_in_panels(model: ModelProto, program: LoadedProgram) -> None:
-    """Rewrite each linear layer of `model` whose weight is large, and is trained or mapped."""
-    mapped = {name: array for name, array in program.constants.items() if is_view(array)}
-    weights, graph = program.state | mapped, model.graph
-    if not any(_suits(node, weights) for node in graph.node):
+    """Rewrite the products of `model` with large weights that are trained or mapped."""
+    graph = model.graph
+    shapes = [_sides(node, program) for node in graph.node]
+    if not any(shapes):
         return
     writer = _Writer()
-    for node in graph.node:
-        if _suits(node, weights):
-            writer.product(node, *weights[node.input[1]].shape)
-        else:
+    for node, sides in zip(graph.node, shapes, strict=True):
+        if sides is None:
             writer.nodes.append(node)
+        else:
+            writer.product(node, *sides)
     del graph.node[:]
     graph.node.extend(writer.nodes)
     for sizes, name in writer.vectors.items():
@@ -44,13 +45,22 @@ def multiply_in_panels(model: ModelProto, program: LoadedProgram) -> None:
     edit.declare_domains(model)
 
 
-def _suits(node: NodeProto, weights: Mapping[str, Array]) -> bool:
-    if node.op_type != "Gemm" or node.input[1] not in weights:
-        return False
-    outputs, depth = weights[node.input[1]].shape
-    is_linear_layer = [(x.name, x.i) for x in node.attribute] == [("transB", 1)]
+def _sides(node: NodeProto, program: LoadedProgram) -> tuple[int, int] | None:
+    """The outputs and the depth of `node`, if it is a product that gains by panels."""
+    if node.op_type != "Gemm":
+        return None
+    trained, frozen = program.state.get(node.input[1]), program.constants.get(node.input[1])
+    mapped = frozen if frozen is not None and is_view(frozen) else None
+    weight = mapped if trained is None else trained
+    match [(x.name, x.i) for x in node.attribute]:
+        case [("transB", 1)] if weight is not None:
+            outputs, depth = weight.shape
+        case [] if mapped is not None and mapped.shape[1] <= min(len(mapped), _LONGEST_ROW):
+            depth, outputs = mapped.shape
+        case _:
+            return None
     is_large = depth >= _LEAST_DEPTH and outputs >= _FEWEST_PANELS * _WIDTH
-    return is_linear_layer and is_large and outputs % _WIDTH == 0
+    return (outputs, depth) if is_large and outputs % _WIDTH == 0 else None
 
 
 class _Writer:
@@ -65,8 +75,12 @@ class _Writer:
         x, weight, *addend = gemm.input
         # This also keeps the optimisers from folding what comes before into the product.
         x = self._add("Unsqueeze", x, self._vector(0))
-        panels = self._add("Reshape", weight, self._vector(-1, _WIDTH, depth))
-        y = self._add("FusedMatMul", x, panels, domain=edit.MICROSOFT, transB=1)
+        if edit.attribute(gemm, "transB", 0):
+            shape, layout = (-1, _WIDTH, depth), {"transB": 1}
+        else:
+            shape, layout = (depth, -1, _WIDTH), {"transBatchB": 1}
+        panels = self._add("Reshape", weight, self._vector(*shape))
+        y = self._add("FusedMatMul", x, panels, domain=edit.MICROSOFT, **layout)
         y = self._add("Transpose", y)
         self.nodes[-1].attribute.add(name="perm", type=AttributeProto.INTS, ints=[1, 0, 2])
         y = self._add("Reshape", y, self._vector(0, outputs))
