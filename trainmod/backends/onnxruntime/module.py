@@ -10,7 +10,7 @@ from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import process
 from trainmod.backends.onnxruntime.format import edit, inference_model, wire
-from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
+from trainmod.backends.onnxruntime.format.graphs import LoadedProgram
 from trainmod.backends.onnxruntime.opening import check_providers, chosen_devices
 from trainmod.backends.onnxruntime.plain_labels import PlainLabels
 from trainmod.backends.onnxruntime.session import BoundSession
@@ -87,13 +87,12 @@ class OrtModule(TrainingModule):
     def _step_for(self, name: str, has_plain_labels: bool) -> _Step:
         steps = self._plain_steps if has_plain_labels else self._steps
         if name not in steps:
-            graph = self._program.training[name]
-            runnable = self._labels[name].runnable() if has_plain_labels else graph
-            steps[name] = self._prepare_step(name, runnable)
+            self._prepare_step(name, has_plain_labels)
         return steps[name]
 
-    def _prepare_step(self, name: str, runnable: Runnable) -> _Step:
+    def _prepare_step(self, name: str, has_plain_labels: bool = False) -> None:
         program, method = self._program, self._methods[name]
+        runnable = self._labels[name].runnable() if has_plain_labels else program.training[name]
         tables = method.manifest.row_gradients
         dense = {fqn: tensor for fqn, tensor in runnable.gradients.items() if fqn not in tables}
         filled = {tensor: method.gradients[fqn] for fqn, tensor in dense.items()}
@@ -111,7 +110,8 @@ class OrtModule(TrainingModule):
             program, name, runnable, method.manifest.inputs, outputs, filled, self._options
         )
         rows = [RowGradient(method.gradients[fqn]) for fqn in tables]
-        return _Step(session, updates, rows)
+        steps = self._plain_steps if has_plain_labels else self._steps
+        steps[name] = _Step(session, updates, rows)
 
     def _infer(
         self, method: str, inputs: dict[str, Array], outputs: tuple[str, ...]
