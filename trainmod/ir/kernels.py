@@ -82,6 +82,38 @@ def conv(
     return np.moveaxis(y, 1, -1) if channels_last else y
 
 
+def _reach(padding: Ints, kernel: Ints, dilation: Ints) -> list[tuple[int, int]]:
+    """Padding that is enough for any window that starts in the padded image."""
+    axes = zip(padding, kernel, dilation, strict=True)
+    return [(before, before + size * gap) for before, size, gap in axes]
+
+
+def _by_group(x: Array, groups: int) -> Array:
+    return x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+def conv_input_gradient(
+    gradient: Array, weight: Array, *, image: Ints, padding: Ints, groups: int, **window: Ints
+) -> Any:
+    x = np.zeros((len(gradient), weight.shape[1] * groups, *image), gradient.dtype)
+    total = _padded(x, _reach(padding, window["kernel"], window["dilation"]), 0, False)
+    kernels = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    for number, tap in enumerate(_taps(**window)):
+        part = kernels[..., number].swapaxes(1, 2) @ _by_group(gradient, groups)
+        total[tap] += part.reshape(total[tap].shape)
+    inside = (slice(start, start + size) for start, size in zip(padding, image, strict=True))
+    return total[(..., *inside)]
+
+
+def conv_weight_gradient(
+    gradient: Array, x: Array, *, image: Ints, padding: Ints, groups: int, **window: Ints
+) -> Any:
+    x = _padded(x, _reach(padding, window["kernel"], window["dilation"]), 0, False)
+    rows = _by_group(gradient, groups)
+    taps = [(rows @ _by_group(x[tap], groups).swapaxes(2, 3)).sum(0) for tap in _taps(**window)]
+    return np.stack(taps, -1).reshape(gradient.shape[1], -1, *window["kernel"])
+
+
 def max_pool(x: Array, padding: Sequence[Ints], channels_last: bool, **window: Ints) -> Any:
     x = _padded(x, padding, -np.inf, channels_last)
     y = np.max([x[tap] for tap in _taps(**window)], 0)

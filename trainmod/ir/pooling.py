@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from trainmod.ir import ops
 from trainmod.ir import primitives as prims
@@ -30,15 +33,39 @@ def _maximum_of(taps: list[Value]) -> Value:
     return ops.maximum(_maximum_of(taps[:half]), _maximum_of(taps[half:])) if half else taps[0]
 
 
-def _tap_gradients(taps: list[Value], gradient: Value) -> list[Value]:
+# (first, second, gradient) -> the shares of the first and of the second.
+Divider = Callable[[Value, Value, Value], tuple[Value, Value]]
+
+
+def is_positive(x: Value) -> Value:
+    """1 where `x` is positive, NaN where it is NaN, and 0 elsewhere."""
+    return ops.unary(prims.CEIL, ops.clamp(x, 0, 1))
+
+
+def exactly(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """Give each entry of `gradient` to the greater of two taps, and zero to the other."""
+    second_wins = (first < second) | ops.unary(prims.ISNAN, second)
+    return ops.where(second_wins, 0.0, gradient), ops.where(second_wins, gradient, 0.0)
+
+
+def by_product(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """`exactly`, if all three are finite. Otherwise both shares may be NaN."""
+    later = gradient * is_positive(second - first)
+    return gradient - later, later
+
+
+def by_guarded_product(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """`by_product`, for taps that may be minus infinity, as padding and masked entries are."""
+    return by_product(ops.clamp(first, low=float(np.finfo(FLOAT).min)), second, gradient)
+
+
+def _tap_gradients(taps: list[Value], gradient: Value, divide: Divider) -> list[Value]:
     """Give each entry of `gradient` to the greatest tap, and zero to the others."""
     half = len(taps) // 2
     if not half:
         return [gradient]
-    first, second = _maximum_of(taps[:half]), _maximum_of(taps[half:])
-    second_wins = (first < second) | ops.unary(prims.ISNAN, second)
-    later, earlier = ops.where(second_wins, gradient, 0.0), ops.where(second_wins, 0.0, gradient)
-    return _tap_gradients(taps[:half], earlier) + _tap_gradients(taps[half:], later)
+    earlier, later = divide(_maximum_of(taps[:half]), _maximum_of(taps[half:]), gradient)
+    return _tap_gradients(taps[:half], earlier, divide) + _tap_gradients(taps[half:], later, divide)
 
 
 def maximum(x: Value, windows: Windows) -> Value:
@@ -61,11 +88,11 @@ def positions(x: Value, windows: Windows) -> Value:
     return from_rows(rows, (*x.shape[:2], *windows.places))
 
 
-def maximum_gradient(gradient: Value, x: Value, windows: Windows) -> Value:
+def maximum_gradient(gradient: Value, x: Value, windows: Windows, divide: Divider) -> Value:
     rows = to_rows(gradient)
     batch, count, channels = rows.shape
     if windows.taps <= _MOST_TAPS_UNROLLED:
-        gradients = _tap_gradients(unfold_taps(to_rows(x), windows, _least(x)), rows)
+        gradients = _tap_gradients(unfold_taps(to_rows(x), windows, _least(x)), rows, divide)
         joined = ops.concat([with_spare_window(part, windows) for part in gradients], 1)
         patches = ops.reshape(joined, (batch, windows.taps, -1, channels))
         return from_rows(fold(patches, windows, taps_first=True), x.shape)

@@ -130,14 +130,60 @@ def from_rows(rows: Value, shape: dims.Shape) -> Value:
     return ops.move_axis(ops.reshape(rows, (shape[0], *shape[2:], shape[1])), -1, 1)
 
 
-def unfold(rows: Value, windows: Windows, fill: float = 0.0) -> Value:
-    """[batch, pixels, channels] to [batch, windows, taps, channels]."""
-    if windows.is_pointwise:
+def as_one_image(x: Value) -> Value:
+    """[batch, channels, *image] as [1, batch * channels, *image], whose rows are far longer."""
+    return ops.reshape(x, (1, x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def to_pixels(x: Value) -> Value:
+    """[batch, channels, *image] as [1, pixels, batch * channels]."""
+    moved = ops.transpose(x, (*range(2, x.rank), 0, 1))
+    return ops.reshape(moved, (1, dims.numel(x.shape[2:]), x.shape[0] * x.shape[1]))
+
+
+def from_pixels(rows: Value, shape: dims.Shape) -> Value:
+    """Undo `to_pixels`, to give a tensor of `shape`."""
+    rank = len(shape) - 2
+    return ops.transpose(ops.reshape(rows, (*shape[2:], *shape[:2])), (-2, -1, *range(rank)))
+
+
+def before_elementwise(x: Value) -> Value:
+    """What `x` comes of by element-wise steps, and so will lie as. Each follows its first image."""
+    while x.op in prims.ELEMENTWISE:
+        whole = [operand for operand in x.inputs if operand.shape == x.shape]
+        if not whole:
+            break
+        x = whole[0]
+    return x
+
+
+def lies_by_pixel(x: Value) -> bool:
+    """Whether `x` will lie as `to_pixels` has it, once the transposes have cancelled."""
+    source = before_elementwise(x)
+    return source.op is prims.TRANSPOSE and source["perm"] == (2, 3, 0, 1)
+
+
+def to_planes(x: Value) -> Value:
+    """[batch, channels, *image] as [channels, pixels, batch]."""
+    return ops.reshape(ops.move_axis(x, 0, -1), (x.shape[1], dims.numel(x.shape[2:]), x.shape[0]))
+
+
+def from_planes(planes: Value, shape: dims.Shape) -> Value:
+    """Undo `to_planes`, to give a tensor of `shape`."""
+    return ops.move_axis(ops.reshape(planes, (*shape[1:], shape[0])), -1, 0)
+
+
+def unfold(rows: Value, windows: Windows, fill: float = 0.0, *, taps_first: bool = False) -> Value:
+    """[batch, pixels, channels] to [batch, windows, taps, channels].
+
+    With `taps_first`, it is to [batch, taps, windows, channels].
+    """
+    if windows.is_pointwise and not taps_first:
         return ops.reshape(rows, (*rows.shape[:2], 1, rows.shape[2]))
     index, reads_padding = windows.sources()
     if reads_padding:
         rows = _with_spare_row(rows, fill)
-    return ops.take(rows, index, 1)
+    return ops.take(rows, ops.transpose(index, (1, 0)) if taps_first else index, 1)
 
 
 def unfold_planes(x: Value, windows: Windows) -> Value:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainmod.ir import convolution, ops, pooling
+from trainmod.ir import ops, pooling
 from trainmod.ir import primitives as prims
+from trainmod.ir.convolution import direct
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.ir.windows import Windows
@@ -34,7 +35,7 @@ def expand_image_operators(graph: Graph) -> Graph:
                 return _expand(new)
             case Value(prims.MAX_POOL_GRADIENT, [gradient, x], window):
                 windows = Windows(x.shape[2:], gradient.shape[2:], **window)
-                return pooling.maximum_gradient(gradient, x, windows)
+                return pooling.maximum_gradient(gradient, x, windows, pooling.exactly)
         return None
 
     return graph.rewrite(rule)
@@ -60,7 +61,7 @@ def _expand(value: Value) -> Value:
     )
     if weights:
         weight, *bias = weights
-        y = convolution.forward(x, weight, windows, value["groups"])
+        y = direct.forward(x, weight, windows, value["groups"])
         y = y + ops.along(bias[0], 1, 4) if bias else y
     else:
         y = pooling.maximum(x, windows)

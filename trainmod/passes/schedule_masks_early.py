@@ -23,4 +23,17 @@ def schedule_masks_early(graph: Graph) -> Graph:
         if value.op in _MAKE_MASKS and all(x.shape == value.shape for x in value.inputs):
             last_input, delay = max(order[x] for x in value.inputs)
             order[value] = last_input, delay + 1
+        elif steps := _float_mask(value):
+            for step in steps:
+                last_input, delay = max(order[x] for x in step.inputs)
+                order[step] = last_input, delay + 1
     return Graph(graph.results, tuple(sorted(graph, key=lambda value: order[value])))
+
+
+def _float_mask(value: Value) -> list[Value]:
+    """The steps that make `value`, if it is a mask of ones and zeros from two tensors."""
+    match value:
+        case Value(prims.CEIL, [Value(prims.CLAMP, [Value(prims.SUB, [a, b]) as gap]) as clamped]):
+            if a.shape == b.shape:
+                return [*([b] if b.op is prims.CLAMP else []), gap, clamped, value]
+    return []

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainmod.frontends.torch.operators.rules.registry import Result, rule
-from trainmod.ir import convolution, dims, ops
+from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
+from trainmod.ir.convolution import direct
 from trainmod.ir.primitive import Primitive
 from trainmod.ir.value import FLOAT, Value
 from trainmod.ir.windows import Windows
@@ -62,7 +63,7 @@ def fits_image_operator(windows: Windows) -> bool:
 def _forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     if fits_image_operator(windows):
         return as_image_operator(prims.CONV, [x, weight], windows, weight.shape[0], groups=groups)
-    return convolution.forward(x, weight, windows, groups)
+    return direct.forward(x, weight, windows, groups)
 
 
 @rule("convolution")
@@ -84,7 +85,7 @@ def convolve(
         windows = windows_of(
             out.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation
         )
-        y = convolution.input_gradient(x, weight, windows, groups)
+        y = direct.input_gradient(x, weight, windows, groups, may_be_frozen=True)
     else:
         windows = windows_of(
             x.shape[2:], out.shape[2:], weight.shape[2:], stride, padding, dilation
@@ -113,7 +114,7 @@ def convolve_backward(
         image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation
     )
     # In this order, the windows kept from the forward pass are freed before new ones are made.
-    of_weight = convolution.weight_gradient(result, image, windows, groups)
+    of_weight = direct.weight_gradient(result, image, windows, groups)
     of_bias = ops.reshape(ops.reduce(prims.SUM, gradient, [0, *range(2, x.rank)]), (-1,))
-    of_input = _forward if transposed else convolution.input_gradient
+    of_input = _forward if transposed else direct.input_gradient
     return [of_input(gradient, weight, windows, groups), of_weight, of_bias]

@@ -1,4 +1,4 @@
-"""Convolution and its two gradients as matrix products. Tensors are laid out as PyTorch's are."""
+"""Any convolution and its two gradients, as products with its windows laid out (im2col)."""
 
 from __future__ import annotations
 
@@ -22,6 +22,21 @@ def _is_depthwise(weight: dims.Shape, groups: int) -> bool:
 
 def _has_few_channels(weight: dims.Shape, groups: int) -> bool:
     return groups == 1 and weight[1] <= 4
+
+
+def _weight_is_larger(weight: dims.Shape, rows: dims.Dim, groups: int) -> bool:
+    """Whether it is less work to put the windows' taps last than the weight's channels."""
+    return groups == 1 and dims.example_of(rows) < dims.example_of(weight[0])
+
+
+def _taps_last(patches: Value) -> Value:
+    """[batch, windows, taps, channels] as [batch * windows, channels * taps]."""
+    moved = ops.transpose(patches, (0, 1, 3, 2))
+    return ops.reshape(moved, (dims.numel(moved.shape[:2]), dims.numel(moved.shape[2:])))
+
+
+def _as_it_lies(weight: Value) -> Value:
+    return ops.reshape(weight, (weight.shape[0], dims.numel(weight.shape[1:])))
 
 
 def _by_group(x: Value, rows: dims.Dim, taps: int, groups: int) -> Value:
@@ -58,6 +73,9 @@ def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     elif _is_depthwise(weight.shape, groups):
         patches = unfold(to_rows(x), windows)
         rows = ops.reduce(prims.SUM, patches * _depthwise_kernels(weight), [2])
+    elif _weight_is_larger(weight.shape, x.shape[0] * windows.count, groups):
+        columns = _taps_last(unfold(to_rows(x), windows))
+        rows = ops.matmul(columns, _as_it_lies(weight), transpose_b=True)
     else:
         patches = unfold(to_rows(x), windows)
         columns = _by_group(patches, x.shape[0] * windows.count, windows.taps, groups)
@@ -66,12 +84,21 @@ def forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     return from_rows(rows, (x.shape[0], weight.shape[0], *windows.places))
 
 
-def input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int) -> Value:
-    """The gradient of `forward` by its input, which is also a transposed convolution."""
+def input_gradient(
+    gradient: Value, weight: Value, windows: Windows, groups: int, *, may_be_frozen: bool = False
+) -> Value:
+    """The gradient of `forward` by its input, which is also a transposed convolution.
+
+    A weight that `may_be_frozen` is read with its channels last, so that it is stored one way only.
+    """
     rows = with_spare_window(to_rows(gradient), windows)
     batch, count, channels = rows.shape[0], rows.shape[1], weight.shape[1] * groups
     if _is_depthwise(weight.shape, groups):
         patches = ops.reshape(rows, (batch, count, 1, channels)) * _depthwise_kernels(weight)
+    elif not may_be_frozen and _weight_is_larger(weight.shape, batch * windows.count, groups):
+        product = ops.matmul(_by_group(rows, batch * count, 1, 1), _as_it_lies(weight))
+        split = ops.reshape(product, (batch, count, channels, windows.taps))
+        patches = ops.transpose(split, (0, 1, 3, 2))
     else:
         product = ops.matmul(_by_group(rows, batch * count, 1, groups), _kernels(weight, groups))
         patches = _from_groups(product, windows.taps, groups)
@@ -93,6 +120,9 @@ def weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) ->
         products = patches * ops.reshape(rows, (*rows.shape[:2], 1, groups))
         total = ops.reshape(ops.reduce(prims.SUM, products, [0, 1]), (windows.taps, groups))
         return ops.reshape(ops.transpose(total, (1, 0)), shape)
+    if _weight_is_larger(shape, count, groups):
+        total = ops.matmul(_by_group(rows, count, 1, 1), _taps_last(patches), transpose_a=True)
+        return ops.reshape(total, shape)
     columns = _by_group(patches, count, windows.taps, groups)
     total = ops.matmul(_by_group(rows, count, 1, groups), columns, transpose_a=True)
     return from_rows(total, shape)
