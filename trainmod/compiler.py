@@ -36,7 +36,8 @@ def compile_program(
     `reserved` is how many of those bytes the caller needs besides a module's and AdamW's.
     """
     progress.report("optimising the graphs")
-    optimised = _optimise(traced.methods, passes.Target(channels_last=backend.channels_last))
+    target = passes.Target(backend.channels_last, backend.small_products)
+    optimised = _optimise(traced.methods, target)
     methods, described = {}, {}
     for name, method in traced.methods.items():
         bounds = _closed_bounds(method.sizes) if backend.bounded_sizes else method.sizes.bounds

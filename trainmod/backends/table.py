@@ -41,6 +41,8 @@ class Backend:
     export_needs: tuple[str, ...] = ()
     # Whether its convolutions with constant weights want the channels last.
     channels_last: bool = False
+    # Whether it is quick at a batch of many tiny matrix products.
+    small_products: bool = False
     # Whether each dynamic dimension needs a greatest size.
     bounded_sizes: bool = False
 
@@ -108,6 +110,7 @@ BACKENDS = (
         load_options=("data",),
         suffix=".pte",
         channels_last=True,
+        small_products=True,
         bounded_sizes=True,
         checker="executorch.versions:problem",
         loader="executorch.loader:load",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from dataclasses import dataclass
 from trainmod.ir.graph import Graph
 from trainmod.passes.absorb_scale_and_shift import absorb_scale_and_shift
 from trainmod.passes.checked import observe
+from trainmod.passes.compose_takes import compose_takes
 from trainmod.passes.expand_draws import expand_draws
 from trainmod.passes.expand_image_operators import expand_image_operators
 from trainmod.passes.expand_requirements import expand_requirements
 from trainmod.passes.expand_row_sums import expand_row_sums
+from trainmod.passes.expand_unfolded_convolutions import expand_unfolded_convolutions
 from trainmod.passes.fold_constants import fold_constants
 from trainmod.passes.group_small_factors import group_small_factors
 from trainmod.passes.pool_first import pool_first
@@ -35,6 +38,8 @@ class Target:
 
     # The layout that its convolutions with constant weights want.
     channels_last: bool
+    # Whether it is quick at a batch of many tiny matrix products.
+    small_products: bool = False
 
 
 def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
@@ -50,16 +55,18 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         absorb_scale_and_shift,
         pool_first,
     ]
+    early.append(functools.partial(expand_image_operators, small_products=target.small_products))
     if target.channels_last:
         early.append(prefer_channels_last)
     late = [
-        expand_image_operators,
+        expand_unfolded_convolutions,
         expand_row_sums,
         recompute_gelu,
         simplify,
         sink_transposes,
         read_loop_ends,
         simplify,
+        compose_takes,
         group_small_factors,
         stage_long_sums,
     ]

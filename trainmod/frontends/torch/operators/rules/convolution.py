@@ -9,6 +9,8 @@ from trainmod.frontends.torch.operators.rules.registry import Result, rule
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.convolution import direct
+from trainmod.ir.convolution.gradients import INPUT_GRADIENT, WEIGHT_GRADIENT
+from trainmod.ir.counts import counts_in
 from trainmod.ir.primitive import Primitive
 from trainmod.ir.value import FLOAT, Value
 from trainmod.ir.windows import Windows
@@ -66,6 +68,25 @@ def _forward(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     return direct.forward(x, weight, windows, groups)
 
 
+def _is_plain(windows: Windows, *operands: Value) -> bool:
+    """Whether only the batch may vary, and not with values, so that a pass can choose the form."""
+    sizes = [size for x in operands for size in x.shape[1:]]
+    is_fixed = dims.is_static(*sizes, *windows.image, *windows.padding) and 0 not in sizes
+    return len(windows.image) == 2 and is_fixed and not counts_in(tuple(x.shape for x in operands))
+
+
+def _input_gradient(gradient: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    if _is_plain(windows, gradient, weight):
+        return Value(INPUT_GRADIENT, [gradient, weight], windows=windows, groups=groups)
+    return direct.input_gradient(gradient, weight, windows, groups, may_be_frozen=True)
+
+
+def _weight_gradient(gradient: Value, x: Value, windows: Windows, groups: int) -> Value:
+    if _is_plain(windows, gradient, x):
+        return Value(WEIGHT_GRADIENT, [gradient, x], windows=windows, groups=groups)
+    return direct.weight_gradient(gradient, x, windows, groups)
+
+
 @rule("convolution")
 def convolve(
     out: Result,
@@ -114,7 +135,7 @@ def convolve_backward(
         image.shape[2:], result.shape[2:], weight.shape[2:], stride, padding, dilation
     )
     # In this order, the windows kept from the forward pass are freed before new ones are made.
-    of_weight = direct.weight_gradient(result, image, windows, groups)
+    of_weight = _weight_gradient(result, image, windows, groups)
     of_bias = ops.reshape(ops.reduce(prims.SUM, gradient, [0, *range(2, x.rank)]), (-1,))
-    of_input = _forward if transposed else direct.input_gradient
+    of_input = _forward if transposed else _input_gradient
     return [of_input(gradient, weight, windows, groups), of_weight, of_bias]
