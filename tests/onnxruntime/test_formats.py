@@ -284,5 +284,5 @@ def test_a_folder_needs_every_method_unless_it_came_from_separate_files(tmp_path
 @pytest.mark.parametrize(("rows", "threads"), [(5, 1), (500_000, 2), ("n", 2)])
 def test_only_a_graph_of_small_operators_gives_up_its_threads(write, rows, threads):
     module = trainmod.load(write(programs.build(batch_size=rows)), threads=2)
-    bound, _ = module._prepare_step("forward")
+    bound = module._step_for("forward", has_plain_labels=False).session
     assert bound.session.get_session_options().intra_op_num_threads == threads
