@@ -20,6 +20,8 @@ _COLUMNS = 32
 # The multiply-adds that take as long as it does to pack or transpose one element.
 _MOVE_COST = 30
 _DEEP = 8192
+# Up to this many multiply-adds, a product is done before XNNPACK has woken its threads.
+_TINY = 512
 # Up to this many rows, it is quicker to transpose a result than to pack a frozen matrix, or a
 # tile of this many entries that was expanded from a stored one.
 _FEW_ROWS, _LARGE_TILE = 256, 1 << 16
@@ -45,6 +47,9 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     depth = sizes.bound(inner)
     if inner == 1:
         return (_transposed(a) if transpose_a else a) * (_transposed(b) if transpose_b else b)
+    is_tiny = dims.is_static(*a.shape, *b.shape) and rows * depth * columns <= _TINY
+    if is_tiny and value.rank == 2 and b.op is not prims.CONSTANT:
+        return _small_product(_transposed(a) if transpose_a else a, b, transpose_b)
     is_expanded = b.op is prims.CAST and b.rank == 2 and sizes.count(b) > _LARGE_TILE
     if (frozen.is_unpacked(b) or is_expanded) and transpose_b and rows <= _FEW_ROWS:
         return _transposed(_product(b, a, False, not transpose_a))
@@ -84,6 +89,12 @@ def _in_tiles(a: Value, b: Value, transpose_b: bool) -> Value:
         tile = ops.slice_(b, axis, run.start, len(run))
         parts.append(ops.matmul(left, tile, transpose_b=transpose_b))
     return functools.reduce(operator.add, parts) if is_summed else ops.concat(parts, 1)
+
+
+def _small_product(a: Value, b: Value, transpose_b: bool) -> Value:
+    if transpose_b and a.shape[0] == 1:  # transposing a vector moves nothing
+        return _transposed(Value(own.SMALL_PRODUCT, [b, _transposed(a)]))
+    return Value(own.SMALL_PRODUCT, [a, _transposed(b) if transpose_b else b])
 
 
 def _piece_length(depth: dims.Dim, rows: int) -> int | None:

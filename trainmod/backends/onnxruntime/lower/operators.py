@@ -39,7 +39,7 @@ _DIRECT = {op: op.name.capitalize() for op in prims.UNARY} | {
 _EXACT = {prims.SIGMOID: exact.sigmoid, prims.SQRT: exact.sqrt, prims.ERF: exact.erf}
 _REDUCTIONS = {prims.SUM: "ReduceSum", prims.MEAN: "ReduceMean", prims.PROD: "ReduceProd"}
 _LARGEST_LOOKUP = 1024
-_LARGE_SUM = 1 << 16
+_LARGE_SUM = 1 << 12
 # Up to this many entries, one Where is quicker than the nodes that stand in for it.
 _LARGEST_WHERE = 2048
 
