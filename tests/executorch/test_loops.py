@@ -1,5 +1,6 @@
 """Loops as jumps, and the memory that their steps share. The NumPy evaluator is the oracle."""
 
+import itertools
 import random
 
 import numpy as np
@@ -104,6 +105,26 @@ def test_state_that_is_joined_whole_numbers_and_empty_tensors(tmp_path):
 
     lasts, stacks = loops.scan(step, state, [case.floats(6, 4), ops.arange(6)], 6)
     check(case, {"last": lasts, "stack": stacks, "both": [joined(stacks[0], stacks[0])]}, tmp_path)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_products_with_few_columns(batch, tmp_path):
+    case = Case(
+        "executorch",
+    )
+    w, found = case.floats(64, 64) * 0.1, {}
+    for flip_a, flip_b in itertools.product((False, True), repeat=2):
+
+        def step(state, entries, flip_a=flip_a, flip_b=flip_b):
+            h = ops.transpose(state[0], (1, 0)) if flip_b else state[0]
+            products = (
+                ops.matmul(a, h, transpose_a=flip_a, transpose_b=flip_b) for a in (w, FROZEN)
+            )
+            return [ops.tanh(sum(products, entries[0]))], []
+
+        first, xs = case.floats(64, batch), case.floats(4, 64, batch)
+        found[flip_a, flip_b], _ = loops.scan(step, [first], [xs], 4)
+    check(case, found, tmp_path)
 
 
 def test_a_loop_may_have_no_steps_and_then_some(tmp_path):

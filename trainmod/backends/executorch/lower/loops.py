@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from trainmod.backends.executorch.lower import own_primitives as own
 from trainmod.ir import dims, loops, ops
+from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.passes.checked import graph_pass
@@ -18,17 +19,45 @@ from trainmod.passes.unroll_loops import unrolled
 
 # The most values that a graph's loops are unrolled into.
 _MOST_UNROLLED = 1000
+# XNNPACK computes 16 columns or more, needed or not. With so few, packing a matrix costs less.
+_FEW_COLUMNS = 4
 
 
 @graph_pass(removes=[loops.SCAN, loops.RESULT])
 def open_loops(graph: Graph) -> Graph:
     """Replace each scan by its body, between an `enter` and a `repeat`. Or unroll them all."""
+    if not loops.has_loops(graph):
+        return graph
+    graph = loops.map_bodies(graph, _turn_narrow_products)
     # Beside a long loop, unrolling a short one gains next to nothing.
     if sum(_unrolled_size(x) for x in graph if x.op is loops.SCAN) <= _MOST_UNROLLED:
-        return loops.replace_loops(graph, lambda loop, _: dict(enumerate(unrolled(loop))))
+        graph = loops.replace_loops(graph, lambda loop, _: dict(enumerate(unrolled(loop))))
     while loops.has_loops(graph):  # a body may hold another
         graph = loops.replace_loops(graph, _opened)
-    return graph
+    return graph.replace(_without_two_transposes)
+
+
+def _without_two_transposes(value: Value) -> Value | None:
+    """A product that was turned may undo a transpose that was made before its loop."""
+    match value:
+        case Value(prims.MATMUL, [a, b], {"transpose_b": True}) if ops.swaps_last_two(b):
+            return ops.matmul(a, b.inputs[0], transpose_a=value["transpose_a"])
+    return None
+
+
+def _turn_narrow_products(body: Graph) -> Graph:
+    """Put a step's few examples on the left of each product, as the weight stays in the cache."""
+
+    def rule(value: Value) -> Value | None:
+        match value:
+            case Value(prims.MATMUL, [a, b], {"transpose_a": flip_a, "transpose_b": flip_b}):
+                rows, columns = map(dims.example_of, value.shape[-2:])
+                if value.rank == 2 and columns <= _FEW_COLUMNS < rows:
+                    left = b if flip_b else ops.move_axis(b, 0, 1)
+                    return ops.move_axis(ops.matmul(left, a, transpose_b=not flip_a), 0, 1)
+        return None
+
+    return loops.map_bodies(body, _turn_narrow_products).replace(rule)
 
 
 def _unrolled_size(loop: Value) -> float:
