@@ -40,7 +40,7 @@ def compiled(model, batch, backend="onnxruntime", max_memory=None, **options):
 
 def loaded(program, backend, folder):
     backend_named(backend).write(program, folder / f"model{SUFFIXES[backend]}")
-    return trainmod.load(folder / f"model{SUFFIXES[backend]}", threads=1)
+    return trainmod.load(folder / f"model{SUFFIXES[backend]}", threads=1, seed=0)
 
 
 def work(program, batch):
@@ -215,3 +215,46 @@ def test_it_is_done_only_where_it_pays(classes, rows, max_memory, skips):
     batch = torch.zeros(rows, 512), torch.zeros(rows, dtype=torch.long)
     step = compiled(Head(classes), batch, max_memory=max_memory).methods["forward"].training
     assert [at_most(x.shape[0]) for x in step if x.op is PREFIX] == [rows] * skips
+
+
+def softmax_entries(program, batch):
+    method = program.methods["forward"]
+    softmaxes = [x for x in method.training if x.op is prims.SOFTMAX]
+    feeds = {x["name"]: y.numpy() for x, y in zip(method.inputs, batch, strict=True)}
+    return sum(x.size for x in evaluate(softmaxes, feeds | program.state))
+
+
+@thorough
+@pytest.mark.once_a_lowering
+@pytest.mark.usefixtures("at_any_size")
+def test_attention_stops_at_the_longest_sequence_and_drops_the_same_weights(
+    backend, tmp_path, monkeypatch
+):
+    model, given = Transformer(tokens(reduction="sum"), "dropout"), batches(3, 48)
+    traced = TorchFrontEnd(model, example_inputs=given["full"]).trace()
+    short = compiler.compile_program(traced, backend_named(backend))
+    monkeypatch.setattr(compiler, "skip_unneeded", lambda program: program)
+    whole = compiler.compile_program(traced, backend_named(backend))
+    assert softmax_entries(short, given["right"]) == 2 * 3 * models.HEADS * 4 * 4
+    (tmp_path / "whole").mkdir()
+    with (
+        loaded(short, backend, tmp_path) as ours,
+        loaded(whole, backend, tmp_path / "whole") as other,
+    ):
+        for batch in given.values():
+            losses = [x.execute_forward_backward("forward", batch)[0] for x in (ours, other)]
+            np.testing.assert_allclose(*losses, rtol=1e-5)
+            for name, gradient in other.named_gradients().items():
+                np.testing.assert_allclose(ours.named_gradients()[name], gradient, atol=1e-4)
+
+
+@thorough
+@pytest.mark.once_a_lowering
+@pytest.mark.usefixtures("at_any_size")
+def test_long_causal_attention_skips_its_upper_part(backend, tmp_path):
+    model, given = Transformer(tokens()), batches(2, 515)
+    program = compiled(model, given["full"], backend)
+    assert softmax_entries(program, given["full"]) < 0.63 * 2 * 2 * models.HEADS * 515**2
+    with loaded(program, backend, tmp_path) as module:
+        for name in ("full", "left", "unrelated"):
+            assert_agrees(module, model, given[name])

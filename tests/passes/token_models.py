@@ -29,6 +29,7 @@ ATTENTIONS = {
     "filled": softmax_with(lambda scores, seen: scores.masked_fill(~seen, -1e9)),
     "weak": softmax_with(lambda scores, seen: scores.masked_fill(~seen, -2)),
     "cosine": cosine,
+    "dropout": lambda q, k, v, seen: F.scaled_dot_product_attention(q, k, v, seen, dropout_p=0.3),
     "unmasked": lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v),
 }
 

@@ -23,7 +23,7 @@ class Length(dims.Symbol):
 
 
 # The first entries of a vector, as many as the scalar says, which `length` then stands for.
-# Whatever has that size must be scheduled after it.
+# Whatever has that size must be computed from it.
 PREFIX = Primitive(
     "prefix",
     [INTS, INTS],

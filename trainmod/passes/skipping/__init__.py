@@ -3,12 +3,13 @@
 They are the padding that attention hides, the tokens whose labels are ignored, and those that a
 classifier does not read. Which they are is found from the batch as each step runs.
 
-    masks     a mask, and how it lies on a tensor
-    sources   where masks come from
-    facts     where each value may be other than zero, and where it is needed
-    rows      a choice of rows, and its indices
-    regions   which values are computed on which rows
-    packing   the regions, written out
+    masks       a mask, and how it lies on a tensor
+    sources     where masks come from
+    facts       where each value may be other than zero, and where it is needed
+    rows        a choice of rows, and its indices
+    regions     which values are computed on which rows
+    shortening  attention, up to the last position that is needed
+    packing     the regions, written out
 """
 
 from __future__ import annotations
@@ -30,7 +31,9 @@ from trainmod.passes.skipping.masks import spread
 from trainmod.passes.skipping.packing import Packer
 from trainmod.passes.skipping.regions import Regions
 from trainmod.passes.skipping.rows import Indices, Rows, entries_of, indices_of
+from trainmod.passes.skipping.shortening import Length, length_of, lengths_by_value
 from trainmod.passes.skipping.sources import Sources
+from trainmod.passes.tiling.causal import halve_causal_attention, long_causal_softmaxes
 
 # Costs, in multiply-adds: to write one entry, to start one copy, and to find a choice's indices.
 _ENTRY, _MOVE, _INDICES = 15, 100_000, 2_000_000
@@ -48,6 +51,7 @@ def skip_unneeded(program: Program) -> Program:
             graphs, bounds = methods[name], described.symbols
             training = skip_rows(graphs.training, bounds, is_whole=True)
             evaluation = skip_rows(graphs.evaluation, bounds, is_whole=False)
+            training, evaluation = map(halve_causal_attention, (training, evaluation))
             methods[name] = JointMethod(graphs.inputs, training, evaluation)
     return dataclasses.replace(program, methods=methods)
 
@@ -62,31 +66,37 @@ def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool) -> Graph:
     """
     if any(least == 0 for least, _ in bounds.values()):
         return graph
-    reads = [_inputs_of(x) for x in graph.results] if not is_whole else [_inputs_of(*graph.results)]
-    sources = Sources(graph, frozenset.intersection(*reads))
-    facts, samples = Facts(graph, sources), Samples(bounds)
-    names = (f"rows {number}" for number in itertools.count())
-    refused: set[Rows] = set()
+    reads = [_inputs_of(*graph.results)] if is_whole else map(_inputs_of, graph.results)
+    search = _Search(graph, Sources(graph, frozenset.intersection(*reads)), bounds)
+    while (packed := search.attempt()) is None:
+        pass
+    return packed
 
-    @functools.cache
-    def indices(rows: Rows) -> Indices:
-        return indices_of(sources.in_order(rows.cover), rows.count, next(names))
 
-    @functools.cache
-    def is_possible(rows: Rows) -> bool:
-        is_never_empty = dims.is_static(rows.count) or (samples.greatest(-rows.count) or 0) < 0
-        lines_up = all(spread(mask, (rows.count,)) is not None for mask in rows.cover)
-        return is_never_empty and lines_up
+class _Search:
+    """Rewrites a graph again and again, each time without the choices that did not pay."""
 
-    def is_open(rows: Rows) -> bool:
-        return rows not in refused and is_possible(rows)
+    def __init__(self, graph: Graph, sources: Sources, bounds: dims.Bounds) -> None:
+        self._graph, self._sources, self._facts = graph, sources, Facts(graph, sources)
+        self._samples = Samples(bounds)
+        self._names = (f"rows {number}" for number in itertools.count())
+        self._refused: set[Rows] = set()
+        self._left_whole = long_causal_softmaxes(graph)
+        self._indices = functools.cache(self._new_indices)
+        self._length = functools.cache(self._new_length)
+        self._is_possible = functools.cache(self._lines_up)
 
-    while True:
-        regions = Regions(graph, facts, sources, is_open)
+    def attempt(self) -> Graph | None:
+        graph, facts = self._graph, self._facts
+        regions = Regions(graph, facts, self._sources, self._is_open)
         if not regions.mapped:
             return graph
-        packer = Packer(facts, regions, indices)
+        lengths = lengths_by_value(graph, facts, regions, self._length, self._left_whole)
+        packer = Packer(facts, regions, self._indices, lengths)
         packed = packer.rewrite(graph)
+        if _softmaxes(packed) > _softmaxes(graph):  # something else reads one whole
+            self._left_whole.update(lengths)
+            return None
         work: Counter[Rows] = Counter()
         for value, rows in (regions.mapped | regions.summed).items():
             work[rows] += _cost(value)
@@ -94,10 +104,27 @@ def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool) -> Graph:
         for value in filter(packer.moves.__contains__, packed):
             moves[packer.moves[value]] += _MOVE + _cost(value)
         total = sum(map(_cost, graph))
-        poor = {x for x in work if not _pays(indices(x).share, work[x], moves[x], total)}
-        if not poor:
-            return packed
-        refused.update(poor)
+        poor = {x for x in work if not _pays(self._indices(x).share, work[x], moves[x], total)}
+        self._refused |= poor
+        return None if poor else packed
+
+    def _is_open(self, rows: Rows) -> bool:
+        return rows not in self._refused and self._is_possible(rows)
+
+    def _lines_up(self, rows: Rows) -> bool:
+        """Whether there is always a row, and each mask can be written out for the rows."""
+        has_rows = dims.is_static(rows.count) or (self._samples.greatest(-rows.count) or 0) < 0
+        return has_rows and all(spread(mask, (rows.count,)) is not None for mask in rows.cover)
+
+    def _new_indices(self, rows: Rows) -> Indices:
+        return indices_of(self._sources.in_order(rows.cover), rows.count, next(self._names))
+
+    def _new_length(self, rows: Rows, whole: dims.Dim) -> Length:
+        return length_of(rows, self._indices(rows), whole, next(self._names))
+
+
+def _softmaxes(graph: Graph) -> int:
+    return sum(value.op is prims.SOFTMAX for value in graph)
 
 
 def _pays(share: float | None, work: int, moves: int, total: int) -> bool:

@@ -47,7 +47,7 @@ class Facts:
     """The `nonzero` and the `needed` entries of each value of a graph."""
 
     def __init__(self, graph: Graph, sources: Sources) -> None:
-        self._sources = sources
+        self._sources, self.plain = sources, sources.plain
         self.nonzero: dict[Value, Entries] = {}
         for value in graph:
             is_float = value.dtype == FLOAT and 0 not in value.shape
@@ -151,7 +151,7 @@ def parallel_axes(value: Value, position: int) -> Axes:
         case Value(prims.TRANSPOSE, _, {"perm": perm}):
             return tuple(map(perm.index, range(rank)))
         case Value(prims.MATMUL):
-            inner, outer = _inner_axis(value, position), rank - 2 + position
+            inner, outer = inner_axis(value, position), rank - 2 + position
             return (
                 *range(rank - 2),
                 *(None if i == inner else outer for i in (rank - 2, rank - 1)),
@@ -159,7 +159,7 @@ def parallel_axes(value: Value, position: int) -> Axes:
     return (None,) * rank
 
 
-def _inner_axis(product: Value, position: int) -> int:
+def inner_axis(product: Value, position: int) -> int:
     is_last = product["transpose_b"] if position else not product["transpose_a"]
     return product.rank - 1 if is_last else product.rank - 2
 
@@ -167,8 +167,8 @@ def _inner_axis(product: Value, position: int) -> int:
 def _inner_axes(product: Value, position: int) -> Axes:
     """For each axis of one factor, the axis of the other that has the same index."""
     own, other, rank = (
-        _inner_axis(product, position),
-        _inner_axis(product, 1 - position),
+        inner_axis(product, position),
+        inner_axis(product, 1 - position),
         product.rank,
     )
     return (*range(rank - 2), *(other if axis == own else None for axis in (rank - 2, rank - 1)))

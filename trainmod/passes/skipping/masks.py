@@ -59,6 +59,12 @@ def moved(cover: Cover, old: Shape, new: Shape, axes: Axes) -> Cover | None:
     return frozenset(masks)
 
 
+def counts_along(mask: Mask, shape: Shape, axis: int) -> bool:
+    """Whether the flags are in runs that each go along all of `axis`."""
+    pieces = _pieces(mask.digits, shape)
+    return pieces is not None and pieces[-1:] == [_Piece(axis, 1, shape[axis])]
+
+
 def spread(mask: Mask, shape: Shape) -> Value | None:
     """The flags as a tensor that broadcasts to `shape`, if its axes line up with the digits."""
     pieces = _pieces(mask.digits, shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import NamedTuple
 
 from trainmod.ir import dims, ops
@@ -14,6 +14,7 @@ from trainmod.ir.value import Value
 from trainmod.passes.skipping.facts import Facts
 from trainmod.passes.skipping.regions import Regions
 from trainmod.passes.skipping.rows import Indices, Rows, leading_axes
+from trainmod.passes.skipping.shortening import Length, Shortener
 
 
 class _View(NamedTuple):
@@ -32,19 +33,28 @@ class Packer:
         moves: Each copy of rows that this adds, and the choice that it is made for.
     """
 
-    def __init__(self, facts: Facts, regions: Regions, indices: Callable[[Rows], Indices]) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        regions: Regions,
+        indices: Callable[[Rows], Indices],
+        lengths: Mapping[Value, Length],
+    ) -> None:
         self._facts, self._regions, self._indices = facts, regions, indices
         self.moves: dict[Value, Rows] = {}
         self._whole: dict[Value, Value] = {}
         self._packed: dict[Hashable, Value] = {}
         self._views: dict[Value, _View] = {}
         self._take = functools.cache(ops.take)
+        self._slice = functools.cache(ops.slice_)
+        self._reshape = functools.cache(ops.reshape)
+        self._shortener = Shortener(facts, lengths, self._is_given, self._start_of)
 
     def rewrite(self, graph: Graph) -> Graph:
         order: list[Value] = []
         for value in graph:
             if rows := self._regions.mapped.get(value):
-                order += [self._indices(rows).taken, self._map(value, rows)]
+                order.append(self._map(value, rows))
             elif rows := self._regions.summed.get(value):
                 self._whole[value] = self._sum(value, rows)
             elif (view := self._moved_view(value)) is not None:
@@ -123,7 +133,8 @@ class Packer:
             if view is not None and leading_axes(view.places.shape, rows.count):
                 packed = self._taken(view, rows)
             else:
-                packed = ops.take(ops.reshape(self._all_rows(x), shape), taken, 0)
+                whole, index = self._source(x, _lead(x, rows) - 1, rows)
+                packed = ops.take(ops.reshape(whole, (-1, *shape[1:])), index, 0)
                 self.moves[packed] = rows
             self._packed[x, rows] = ops.reshape(packed, (*taken.shape, *shape[1:]))
         return self._packed[x, rows]
@@ -132,10 +143,43 @@ class Packer:
         """These columns of the matrix `x`, as rows."""
         key = x, rows, None
         if key not in self._packed:
-            whole = ops.transpose(self._all_rows(x), (1, 0))
-            self._packed[key] = ops.take(whole, self._indices(rows).taken, 0)
+            whole, index = self._source(x, 1, rows)
+            self._packed[key] = ops.take(ops.transpose(whole, (1, 0)), index, 0)
             self.moves[self._packed[key]] = rows
         return self._packed[key]
+
+    def _source(self, x: Value, axis: int, rows: Rows) -> tuple[Value, Value]:
+        """As much of `x` as has these rows, whose last axis is `axis`, and their indices in it."""
+        taken, length = self._indices(rows).taken, self._shortener.length_for(x, axis, rows)
+        if length is None:
+            return self._all_rows(x), taken
+        start = self._shortener.start_of(x, frozenset([axis]), length)
+        return start, self._take(length.places, taken, 0)
+
+    def _is_given(self, x: Value) -> bool:
+        return x in self._views or x in self._regions.summed or x in self._facts.plain
+
+    def _start_of(self, x: Value, axes: Set[int], length: Length) -> Value:
+        """The first entries of `x` along `axes`, copied from where it is computed."""
+        view, positions = self._views.get(x), length.positions
+        lead = 0 if view is None else leading_axes(x.shape, view.places.shape[0]) or 0
+
+        def cut(y: Value) -> Value:
+            # A slice is quicker on a last axis, but only a take orders this after `positions`.
+            for turn, axis in enumerate(sorted(axes)):
+                y = (
+                    self._slice(y, axis, 0, *positions.shape)
+                    if turn
+                    else self._take(y, positions, axis)
+                )
+            return y
+
+        if view is None or not axes or max(axes) >= lead:
+            return cut(self._all_rows(x))
+        grid = cut(self._reshape(view.places, x.shape[:lead]))
+        start = ops.take(view.base, self._reshape(grid, (-1,)), 0)
+        self.moves[start] = length.rows
+        return ops.reshape(start, (*grid.shape, *x.shape[lead:]))
 
     def _taken(self, view: _View, rows: Rows) -> Value:
         packed = ops.take(view.base, self._take(view.places, self._indices(rows).taken, 0), 0)

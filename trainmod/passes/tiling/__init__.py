@@ -12,6 +12,7 @@ axis. Each use of them becomes a loop over that axis, which computes the tiles t
     unroll       the loops, written out
     masks        which keys a mask is sure to hide
     hidden_keys  less work on a tile of causal attention
+    causal       the same with no budget, for speed alone
 """
 
 from __future__ import annotations

@@ -58,6 +58,10 @@ def _reduce_middle(x: Value, is_mean: bool, sizes: Sizes) -> Value:
             if (width := _row_width(count)) and not exact:
                 folded = _reduce_middle(ops.reshape(x, (before, -1, width)), is_mean, sizes)
                 return _reduce_middle(ops.reshape(folded, (before, width, 1)), is_mean, sizes)
+        elif after == 1 and sizes.bound(count) <= _LONGEST_ROW and sizes.bound(before) >= 8:
+            ones = Value(own.FILL, shape=(count, 1), dtype=FLOAT, value=1.0)
+            sums = ops.matmul(ops.reshape(x, (before, count)), ones)
+            return sums / count if is_mean else sums
     summed = ops.reduce(prims.SUM, x, [1])
     return summed / count if is_mean else summed
 
