@@ -42,7 +42,7 @@ def compile_program(
     for name, method in traced.methods.items():
         bounds = _closed_bounds(method.sizes) if backend.bounded_sizes else method.sizes.bounds
         described[name] = _describe(method, optimised[name], bounds)
-        methods[name] = _for_allowed_sizes(optimised[name], described[name])
+        methods[name] = _for_allowed_sizes(optimised[name], described[name], max_memory is not None)
     frozen = traced.frozen
     manifest = Manifest(
         methods=described,
@@ -119,11 +119,13 @@ def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
     )
 
 
-def _for_allowed_sizes(graphs: JointMethod, described: MethodManifest) -> JointMethod:
+def _for_allowed_sizes(
+    graphs: JointMethod, described: MethodManifest, has_budget: bool
+) -> JointMethod:
     """Run the passes that depend on the sizes that the manifest allows."""
     bounds = described.symbols
     training, evaluation = (
-        avoid_empty_operands(block_loops(graph, bounds), bounds, described.conditions)
+        avoid_empty_operands(block_loops(graph, bounds, has_budget), bounds, described.conditions)
         for graph in (graphs.training, graphs.evaluation)
     )
     return JointMethod(graphs.inputs, training, evaluation)
