@@ -79,7 +79,7 @@ class _Scan(torch.autograd.Function):
             return [*d_old, *map(torch.add, totals, terms)], d_entries
 
         first = [
-            saved[i].new_zeros(saved[i].shape[1:]) if gradients[i] is None else gradients[i]
+            saved[i].new_zeros(saved[i].shape[1:]) if (d := gradients[i]) is None else d
             for i in in_state
         ]
         first += [torch.zeros_like(saved[i]) for i in in_shared]
