@@ -111,9 +111,9 @@ class _Bands:
         x, split = part
         if split is None:
             return self._whole[x]
-        if x.rank > 1 and split == _by_rows(x) and (x in self._banded or self._is_scores(x)):
-            if operands := parallel.operands(x, split):
-                return parallel.compute(x, split, tile, [self._part(y, tile) for y in operands])
+        is_inside = x in self._banded or self._is_scores(x)
+        if is_inside and split == _by_rows(x) and (operands := parallel.operands(x, split)):
+            return parallel.compute(x, split, tile, [self._part(y, tile) for y in operands])
         return cut(self._whole[x], split, tile)
 
     def _is_scores(self, x: Value) -> bool:
