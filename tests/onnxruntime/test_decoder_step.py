@@ -1,5 +1,7 @@
 """The nodes that make a quantised decoder's step quick compute what the evaluator does."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -15,9 +17,10 @@ from trainmod.passes.narrow.layout import Uses, lay_out
 PAST = dims.symbol("past", 5)
 
 
-def matrix(case, rows, columns):
-    codes = rounding.to_int8(case.random.standard_normal((rows, columns), FLOAT))
+def matrix(case, rows, columns, *, rotated=False, approximate=False):
+    codes = rounding.to_int8(case.random.standard_normal((rows, columns), FLOAT), rotated=rotated)
     held = lay_out(codes, Uses(multiplied=True, looked_up=True))
+    held = dataclasses.replace(held, approximate=approximate)
     return Value(prims.STORED, matrix=held, start=0, count=rows)
 
 
@@ -52,6 +55,19 @@ def test_one_row_keeps_its_precision_and_its_nan(tmp_path):
         x = case.given(changed)
         results |= {f"{entry} at {place}": linear(x, weight), f"norm, {entry} {place}": normed(x)}
     case.check(results, tmp_path)
+
+
+@pytest.mark.parametrize(("form", "error"), [("rotated", 0.4), ("approximate", 0.01)])
+def test_each_rounded_row_keeps_its_own_scale_and_its_nan(form, error, tmp_path):
+    case = Case("onnxruntime")
+    rows = case.random.standard_normal((6, 64), FLOAT)
+    rows[0, 7], rows[1, 9], rows[2] = 8, np.nan, 0
+    scales = np.array([[1], [1], [1], [1e30], [1e-30], [1]], FLOAT)
+    weight = matrix(case, 20, 64, **{form: True})
+    y = linear(case.given(rows * scales), weight)
+    graph = prepared(Graph.of([y]), in_order=False)
+    assert "MatMulIntegerToFloat" in [value.attrs.get("kind") for value in graph]
+    case.check({"y": y / ops.constant(scales)}, tmp_path, atol=error)
 
 
 @pytest.mark.once_a_lowering

@@ -55,6 +55,7 @@ class StoredMatrix:
             Zeros may then follow each column.
         rotated: Whether the blocks hold the matrix times `hadamard()`, which is its own inverse.
             That spreads an activation's outliers, so products may round the activations too.
+        approximate: Whether a product with its transpose may round the activations to 14 bits.
     """
 
     shape: tuple[int, int]
@@ -63,6 +64,7 @@ class StoredMatrix:
     row_scales: Array | None = None
     by_columns: bool = False
     rotated: bool = False
+    approximate: bool = False
 
     def __repr__(self) -> str:
         bits = 8 * self.blocks[0].codes.itemsize if self.levels is None else 4

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -132,7 +132,8 @@ def _hold_weight(
     # The forward pass comes first. Each of its outputs gets a row, with scales of its own.
     transposed = array.ndim == 2 and not layout.looked_up and uses[:1] == [Use.DOWN_COLUMNS]
     matrix = array.T if transposed else array.reshape(matrix_shape(array.shape))
-    return Held(lay_out(_encode(matrix, layout, mode, share), layout), transposed, array.shape)
+    stored = lay_out(_encode(matrix, layout, mode, share), layout)
+    return Held(replace(stored, approximate=mode == "int8-dynamic"), transposed, array.shape)
 
 
 def _encode(matrix: Array, uses: Uses, mode: str | None, share: float) -> Encoding:

@@ -10,7 +10,7 @@ import numpy as np
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower.builder import Builder
-from trainmod.ir import dims, ops
+from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
 from trainmod.ir.primitive import ANY, ONE_OR_MORE, DType, Primitive, declared
@@ -25,9 +25,10 @@ _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # Activations are rounded to [-64, 64]. With more, a pair of products overflows 16 bits on AVX2.
 _REACH = 64
 # So many digits of 7 bits hold all of a float32's precision.
-_DIGITS = 4
-# Up to this many rows, a product with each digit is quicker than expanding the matrix.
-_FEW_ROWS = 8
+# With fewer, a row that is not rotated keeps enough of its small entries beside an outlier.
+_DIGITS, _APPROXIMATE_DIGITS = 4, 2
+# Up to this many rows, a product with each of so many digits is quicker than expanding the matrix.
+_FEW_ROWS = {_DIGITS: 8, _APPROXIMATE_DIGITS: 192}
 # A longer sum of products of bytes could overflow 32 bits.
 _DEEPEST = 1 << 16
 # MatMulBnb4's sizes of a group, and its name for NormalFloat4.
@@ -103,15 +104,12 @@ class _OnnxExpander(Expander):
         return ops.matmul(x, ops.reshape(floats, (len(rows), len(block.columns))))
 
     def multiply(self, x: Value, matrix: StoredMatrix, rows: range, *, transposed: bool) -> Value:
-        is_known = self._trusts_examples or dims.is_static(x.shape[0])
-        is_few = is_known and dims.example_of(x.shape[0]) <= _FEW_ROWS
-        suits = matrix.by_columns and x.shape[1] <= _DEEPEST
-        if not suits or not (matrix.rotated or (is_few and transposed)):
+        count = self._digit_count(x, matrix, transposed=transposed)
+        if count is None:
             return super().multiply(x, matrix, rows, transposed=transposed)
         (block,), scales = matrix.blocks, row_scales(matrix, rows)
         assert scales is not None
         is_read_in_place = transposed and rows == block.rows
-        count = 1 if matrix.rotated else _DIGITS
         if is_read_in_place and matrix.rotated and x.shape[0] == 1:
             return self._row_product(x, block.codes, scales)
         if is_read_in_place:  # with any zeros that follow the codes
@@ -123,6 +121,18 @@ class _OnnxExpander(Expander):
             return self._integer_product(x, codes, scales, count)
         one = ops.constant(1, FLOAT)
         return self._integer_product(x * scales, ops.transpose(codes, (1, 0)), one, 1)
+
+    def _digit_count(self, x: Value, matrix: StoredMatrix, *, transposed: bool) -> int | None:
+        """How many digits to round `x` to for an integer product, or None for a float one."""
+        if not matrix.by_columns or x.shape[1] > _DEEPEST:
+            return None
+        if matrix.rotated:
+            return 1
+        rows = prefix.at_most(x.shape[0])
+        if not transposed or not (self._trusts_examples or dims.is_static(rows)):
+            return None
+        count = _APPROXIMATE_DIGITS if matrix.approximate else _DIGITS
+        return count if dims.example_of(rows) <= _FEW_ROWS[count] else None
 
     def _row_product(self, x: Value, codes: Array, scales: Value) -> Value:
         """`x @ codes * scales` for one rounded row, as in a decoder step.
