@@ -50,9 +50,9 @@ def short_blocks(monkeypatch):
 
 @pytest.mark.thorough
 @pytest.mark.once_a_lowering
-@pytest.mark.parametrize("steps", [2, 7, 13], ids=["unrolled", "one block", "blocks and a rest"])
-def test_every_kind_of_layer(steps, backend, tmp_path, short_blocks):
-    model, batch = every_kind(), (torch.randn(steps, 9, 3),)
+@pytest.mark.parametrize("rows", [5, 16], ids=["examples in rows", "examples in columns"])
+def test_every_kind_of_layer_in_blocks_and_a_rest(rows, backend, tmp_path, short_blocks):
+    model, batch = every_kind(), (torch.randn(13, rows, 3),)
     assert_right(model, export(model, batch, tmp_path, backend, verify=False), batch)
 
 

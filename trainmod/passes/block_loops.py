@@ -11,13 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from trainmod.ir import dims, loops, ops
-from trainmod.ir import primitives as prims
 from trainmod.ir.dims import Dim
 from trainmod.ir.graph import Graph
 from trainmod.ir.loops import Body, Values
 from trainmod.ir.samples import Samples
 from trainmod.ir.value import Value
-from trainmod.passes.batch_steps import FULL_BATCH, batched, examples_in, parts_of
+from trainmod.passes.batch_steps import FULL_BATCH, batched, parts_of
 from trainmod.passes.checked import graph_pass
 from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_transposes import sink_transposes
@@ -82,15 +81,12 @@ def _block_lengths(
 
 def _block_length(loop: Value, most: Callable[[Dim], int]) -> int:
     body = loop["body"]
-    parts = parts_of(body)
     moved = (*body.split(body.parameters)[1], *body.graph.results[body.carried :])
     entries = sum(math.prod(map(most, x.shape)) for x in moved)
-    products = [(x, False) for x in (*parts.before, *parts.after)]
-    products += [(x, True) for x in parts.sums.values()]
-    examples = [most(examples_in(x, summed=s)) for x, s in products if x.op is prims.MATMUL]
+    examples = min(map(most, parts_of(body).examples), default=FULL_BATCH)
     return max(
         _BLOCK_ENTRIES // max(entries, 1),
-        FULL_BATCH // max(min(examples, default=FULL_BATCH), 1),
+        FULL_BATCH // max(examples, 1),
         # Blocks that are run again need one block's memory, and each one's first state.
         math.isqrt(most(loop["steps"]) // 4),
         _SHORTEST_BLOCK,

@@ -15,6 +15,8 @@ KEY = "trainmod.grain/"
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Shape")
 # Writing one element of a tensor takes about as long as this many multiply-adds in a product.
 _ELEMENT = 16
+# An operator in a loop's step is small, and takes this many times longer for its size.
+_STEP_WEIGHT = 2
 
 
 def measure(program: OnnxProgram, name: str) -> int | None:
@@ -59,7 +61,7 @@ def measure(program: OnnxProgram, name: str) -> int | None:
             depth = 0
             if node.op_type.startswith("Reduce"):
                 size = math.prod(shapes[node.input[0]])
-        runs = math.prod(shapes[name][0] for name in sequences)
+        runs = _STEP_WEIGHT * math.prod(shapes[x][0] for x in sequences) if sequences else 1
         costs.append((size * max(depth, _ELEMENT), runs))
     remaining = sum(cost * runs for cost, runs in costs) / 2
     for cost, runs in sorted(costs):

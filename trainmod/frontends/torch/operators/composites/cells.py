@@ -1,7 +1,7 @@
 """One step of each kind of recurrent layer, from its two products to its new state, and back.
 
-A tensor here is [features, batch]. In a backward step, what the forward step saved is multiplied
-out before a gradient joins it, so that a pass can do that for many steps at once.
+A tensor here is a matrix, with its features along `axis`. In a backward step, what was saved is
+multiplied out before a gradient joins it, so that a pass can do that for many steps at once.
 """
 
 from __future__ import annotations
@@ -15,23 +15,22 @@ from torch import Tensor
 
 from trainmod.frontends.torch.operators.composites.loops import Tensors, gate
 
+# Of the products, and what reaches each part of the old state other than through them.
+Gradients = tuple[Tensors, list[Tensor | None]]
+
 
 @dataclass(frozen=True)
 class Cell:
-    """Attributes:
-    forward: (the products, the state) -> (the new state, what to save).
-    backward: (the new state's gradients, what was saved) -> (the products' gradients, and what
-        reaches each part of the old state other than through them).
-    is_summed: Whether it takes the sum of the input's product and the state's, and not the two.
-    """
-
-    forward: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
-    backward: Callable[[Tensors, Tensors], tuple[Tensors, list[Tensor | None]]]
+    # (the products, the state, the axis) -> (the new state, what to save)
+    forward: Callable[[Tensors, Tensors, int], tuple[Tensors, Tensors]]
+    # It takes the new state's gradients, what was saved, and the axis.
+    backward: Callable[[Tensors, Tensors, int], Gradients]
+    # Whether it takes the sum of the input's product and the state's, and not the two.
     is_summed: bool = True
 
 
-def _lstm(products: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-    i, f, g, o = products[0].chunk(4)
+def _lstm(products: Tensors, state: Tensors, axis: int) -> tuple[Tensors, Tensors]:
+    i, f, g, o = products[0].chunk(4, axis)
     i, f, g, o = gate(i), gate(f), g.tanh(), gate(o)
     kept = f * state[1]
     c = kept + i * g
@@ -39,16 +38,16 @@ def _lstm(products: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
     return (o * tanh_c, c), (i, f, g, o, kept, tanh_c)
 
 
-def _lstm_backward(d_state: Tensors, saved: Tensors) -> tuple[Tensors, list[Tensor | None]]:
+def _lstm_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     (d_h, d_c), (i, f, g, o, kept, tanh_c) = d_state, saved
     added, h = i * g, o * tanh_c
     d_c = d_c + d_h * (o - h * tanh_c)
-    slopes = torch.cat((added - added * i, kept - kept * f, i - added * g, h - h * o))
-    return [torch.cat((d_c, d_c, d_c, d_h)) * slopes], [None, d_c * f]
+    slopes = torch.cat((added - added * i, kept - kept * f, i - added * g, h - h * o), axis)
+    return [torch.cat((d_c, d_c, d_c, d_h), axis) * slopes], [None, d_c * f]
 
 
-def _gru(products: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (x.chunk(3) for x in products)
+def _gru(products: Tensors, state: Tensors, axis: int) -> tuple[Tensors, Tensors]:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (x.chunk(3, axis) for x in products)
     reset, keep = gate(x_reset + h_reset), gate(x_keep + h_keep)
     passed = reset * h_new
     new = (x_new + passed).tanh()
@@ -56,27 +55,27 @@ def _gru(products: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
     return [new + kept], (reset, keep, new, passed, kept)
 
 
-def _gru_backward(d_state: Tensors, saved: Tensors) -> tuple[Tensors, list[Tensor | None]]:
+def _gru_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     (d_h,), (reset, keep, new, passed, kept) = d_state, saved
     taken = 1 - keep
     d_new = d_h * (taken - taken * new * new)
     d_reset, d_keep = d_new * (passed - passed * reset), d_h * (kept * taken)
-    d_products = [torch.cat((d_reset, d_keep, last)) for last in (d_new, d_new * reset)]
+    d_products = [torch.cat((d_reset, d_keep, last), axis) for last in (d_new, d_new * reset)]
     return d_products, [d_h * keep]
 
 
 def _plain(
-    activation: Callable[[Tensor], Tensor], products: Tensors, state: Tensors
+    activation: Callable[[Tensor], Tensor], products: Tensors, state: Tensors, axis: int
 ) -> tuple[Tensors, Tensors]:
     h = activation(products[0])
     return [h], [h]
 
 
-def _tanh_backward(d_state: Tensors, saved: Tensors) -> tuple[Tensors, list[Tensor | None]]:
+def _tanh_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     return [d_state[0] * (1 - saved[0] * saved[0])], [None]
 
 
-def _relu_backward(d_state: Tensors, saved: Tensors) -> tuple[Tensors, list[Tensor | None]]:
+def _relu_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     return [torch.where(saved[0] <= 0, 0.0, d_state[0])], [None]
 
 

@@ -1,13 +1,13 @@
 """One direction of one recurrent layer, as a loop forwards and a loop backwards.
 
-A step's tensors are [features, batch]. The runtimes pack the right side of each product anew, and
-that is then the small state and not the weight. All the work is written in the loops, the weights'
-gradients too: `passes/block_loops.py` chooses what to do for many steps at once.
+All the work is written in the loops, the weights' gradients too: `passes/block_loops.py` chooses
+what to do for many steps at once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ from trainmod.frontends.torch.operators.composites.loops import Tensors, scan
 
 # Joining two weights copies them, which pays from about this many steps times examples.
 _JOINED_FROM = 64
+# Fewer examples than this leave too much of a product's vectors empty.
+_COLUMNS_FROM = 16
 
 
 class Run(NamedTuple):
@@ -30,7 +32,7 @@ class Run(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """A bias is a column. With no `w_ih`, `w_hh` multiplies the state and the input, joined."""
+    """With no `w_ih`, `w_hh` multiplies the state and the input, joined."""
 
     w_ih: Tensor | None
     w_hh: Tensor
@@ -39,28 +41,51 @@ class _Weights(NamedTuple):
     w_hr: Tensor | None
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """How a step's matrices lie: with their features along `axis`, and examples along the other."""
+
+    axis: int
+
+    @staticmethod
+    def for_batch(batch: Any) -> _Layout:
+        """The runtimes pack a product's right side anew, so it is best that that is the state.
+
+        A single example needs no packing either way, and in a column no transposed weight.
+        """
+        return _Layout(int(isinstance(batch, int) and 1 < batch < _COLUMNS_FROM))
+
+    def swapped(self, x: Tensor) -> Tensor:
+        """[..., batch, features] in this layout, or the other way about."""
+        return x if self.axis else x.mT
+
+    def linear(self, weight: Tensor, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        factors = (x, weight.t()) if self.axis else (weight, x)
+        return _plus(torch.mm(*factors), addend)
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self.swapped(gradient).t() @ self.swapped(x)
+
+
 def run(cell: Cell, x: Tensor, state: Tensors, weights: Tensors, *, reverse: bool = False) -> Run:
     """Run over `x`, which is [time, batch, features]. `weights` are in the order of torch's."""
+    layout = _Layout.for_batch(x.shape[1])
     w_ih, w_hh, *rest = weights
     w_hr = rest.pop() if len(rest) % 2 else None
-    b_ih, b_hh = [bias[:, None] for bias in rest] or (None, None)
-    if cell.is_summed and b_ih is not None:
-        b_ih, b_hh = b_ih + b_hh, None
-    x, held = x.transpose(1, 2), _Weights(w_ih, w_hh, b_ih, b_hh, w_hr)
-    columns = compat.optimization_hint(x.shape[0] * x.shape[2])
+    if cell.is_summed and rest:
+        rest = [rest[0] + rest[1]]
+    is_long = compat.optimization_hint(x.shape[0] * x.shape[1]) >= _JOINED_FROM
     # A narrow input and the bias add next to nothing to the state's product.
-    if cell.is_summed and 2 * w_ih.shape[1] <= w_hh.shape[1] and columns >= _JOINED_FROM:
-        if b_ih is not None:
-            x = torch.cat((x, x.new_ones(x.shape[0], 1, x.shape[2])), 1)
-            w_ih = torch.cat((w_ih, b_ih), 1)
-        held = _Weights(None, torch.cat((w_hh, w_ih), 1), None, None, w_hr)
-    results = _Recurrence.apply(cell, reverse, x, *held, *(part.t() for part in state))
-    steps, last = results[: len(state)], results[len(state) :]
-    return Run([part.transpose(1, 2) for part in steps], [part.t() for part in last])
-
-
-def _affine(weight: Tensor, x: Tensor, addend: Tensor | None) -> Tensor:
-    return weight @ x if addend is None else torch.addmm(addend, weight, x)
+    if cell.is_summed and is_long and 2 * w_ih.shape[1] <= w_hh.shape[1]:
+        x = torch.cat((x, x.new_ones(*x.shape[:2], len(rest))), 2)
+        joined = torch.cat((w_hh, w_ih, *(bias[:, None] for bias in rest)), 1)
+        held = _Weights(None, joined, None, None, w_hr)
+    else:
+        b_ih, b_hh, *_ = *(layout.swapped(bias[None]) for bias in rest), None, None
+        held = _Weights(w_ih, w_hh, b_ih, b_hh, w_hr)
+    x, *first = map(layout.swapped, (x, *state))
+    results = [*map(layout.swapped, _Recurrence.apply(cell, layout, reverse, x, *held, *first))]
+    return Run(results[: len(state)], results[len(state) :])
 
 
 def _plus(x: Tensor, other: Tensor | None) -> Tensor:
@@ -69,22 +94,26 @@ def _plus(x: Tensor, other: Tensor | None) -> Tensor:
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cell: Cell, reverse: bool, x: Tensor, *tensors: Any) -> Tensors:
+    def forward(
+        ctx: Any, cell: Cell, layout: _Layout, reverse: bool, x: Tensor, *tensors: Any
+    ) -> Tensors:
         w, first = _Weights(*tensors[:5]), tensors[5:]
 
         def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
-            read = state[0] if w.w_ih is not None else torch.cat((state[0], entries[0]))
-            from_input = None if w.w_ih is None else _affine(w.w_ih, entries[0], w.b_ih)
-            if from_input is None or cell.is_summed:
-                products = [_affine(w.w_hh, read, from_input)]
+            if w.w_ih is None:
+                read = torch.cat((state[0], entries[0]), layout.axis)
+                products = [layout.linear(w.w_hh, read)]
             else:
-                products = [from_input, _affine(w.w_hh, read, w.b_hh)]
-            (h, *others), saved = cell.forward(products, state)
-            new = [h if w.w_hr is None else w.w_hr @ h, *others]
+                read, from_input = state[0], layout.linear(w.w_ih, entries[0], w.b_ih)
+                from_state = layout.linear(w.w_hh, read, w.b_hh)
+                products = [from_state + from_input] if cell.is_summed else [from_input, from_state]
+            (h, *others), saved = cell.forward(products, state, layout.axis)
+            new = [h if w.w_hr is None else layout.linear(w.w_hr, h), *others]
             return new, [*new, read, h, *saved]
 
         last, stacks = scan(step, first, [x], reverse=reverse)
-        ctx.cell, ctx.reverse, ctx.widths = cell, reverse, [part.shape[0] for part in first]
+        ctx.cell, ctx.layout, ctx.reverse = cell, layout, reverse
+        ctx.shapes = [part.shape for part in first]
         ctx.save_for_backward(*w, x, *stacks[len(first) :])
         ctx.set_materialize_grads(False)
         return (*stacks[: len(first)], *last)
@@ -92,40 +121,35 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Sequence[Tensor | None]:
-        saved, widths = ctx.saved_tensors, ctx.widths
-        w, sequences, parts = _Weights(*saved[:5]), saved[5:], len(widths)
-        batch = sequences[0].shape[2]
+        saved, layout, parts = ctx.saved_tensors, ctx.layout, len(ctx.shapes)
+        w, sequences, width = _Weights(*saved[:5]), saved[5:], ctx.shapes[0][layout.axis]
         d_steps = {i: d for i, d in enumerate(gradients[:parts]) if d is not None}
         d_last = [
-            w.w_hh.new_zeros(width, batch) if d is None else d
-            for width, d in zip(widths, gradients[parts:], strict=True)
+            w.w_hh.new_zeros(shape) if d is None else d
+            for shape, d in zip(ctx.shapes, gradients[parts:], strict=True)
         ]
-        to_h = w.w_hh[:, : widths[0]].t()
-        to_x = (w.w_hh[:, widths[0] :] if w.w_ih is None else w.w_ih).t()
-        # A bias has a total for each example, until the loop is over.
-        totals = {
-            name: x.new_zeros(x.shape[0], batch if name.startswith("b") else x.shape[1])
-            for name, x in w._asdict().items()
-            if x is not None
-        }
+        to_h, to_x = w.w_hh[:, :width].t(), (w.w_hh[:, width:] if w.w_ih is None else w.w_ih).t()
+        totals = {name: torch.zeros_like(x) for name, x in w._asdict().items() if x is not None}
 
         def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
             given = dict(zip(d_steps, entries, strict=False))
             x, read, h, *rest = entries[len(d_steps) :]
             d_h, *d_others = (_plus(d, given.get(i)) for i, d in enumerate(state[:parts]))
-            d_cell = d_h if w.w_hr is None else w.w_hr.t() @ d_h
-            d_products, (direct, *d_others) = ctx.cell.backward([d_cell, *d_others], rest)
+            d_new = [d_h if w.w_hr is None else layout.linear(w.w_hr.t(), d_h), *d_others]
+            d_products, (direct, *d_others) = ctx.cell.backward(d_new, rest, layout.axis)
             d_input, d_hidden = d_products[0], d_products[-1]
-            factors = {"w_ih": (d_input, x), "w_hh": (d_hidden, read), "w_hr": (d_h, h)}
-            terms = {name: d @ y.t() for name, (d, y) in factors.items()}
-            terms |= {"b_ih": d_input, "b_hh": d_hidden}
+            terms = {
+                "w_ih": layout.weight_gradient(d_input, x),
+                "w_hh": layout.weight_gradient(d_hidden, read),
+                "w_hr": layout.weight_gradient(d_h, h),
+                "b_ih": d_input.sum(1 - layout.axis, keepdim=True),
+                "b_hh": d_hidden.sum(1 - layout.axis, keepdim=True),
+            }
             sums = [total + terms[name] for name, total in zip(totals, state[parts:], strict=True)]
-            return [_affine(to_h, d_hidden, direct), *d_others, *sums], [to_x @ d_input]
+            d_old = [layout.linear(to_h, d_hidden, direct), *d_others]
+            return [*d_old, *sums], [layout.linear(to_x, d_input)]
 
         first, inputs = [*d_last, *totals.values()], [*d_steps.values(), *sequences]
         last, (d_x,) = scan(step, first, inputs, reverse=not ctx.reverse)
-        d_weights = {
-            name: total.sum(1, keepdim=True) if name.startswith("b") else total
-            for name, total in zip(totals, last[parts:], strict=True)
-        }
-        return None, None, d_x, *map(d_weights.get, w._fields), *last[:parts]
+        d_weights = dict(zip(totals, last[parts:], strict=True))
+        return None, None, None, d_x, *map(d_weights.get, w._fields), *last[:parts]
