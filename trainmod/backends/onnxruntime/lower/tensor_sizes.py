@@ -32,6 +32,8 @@ class Lowered(NamedTuple):
     nodes: list[onnx.NodeProto]
     types: dict[str, TensorType]
     results: set[str]
+    # Those of the results that are gradients.
+    gradients: set[str]
     names: Names
     # What each loop takes for itself, by the name of its first result.
     loop_scratch: dict[str, list[int]]
@@ -93,7 +95,8 @@ def lower_with_sizes(job: Job, *, in_order: bool) -> Lowered:
         types.update(zip(node.output, inferred[key], strict=True))
     results = {names[x] for x in graph.results}
     scratch = {name: [*map(job.largest.nbytes, _made_in(loop))] for name, loop in scans.items()}
-    return Lowered(b.nodes, types, results, b.names, scratch)
+    gradients = {names[graph.results[position]] for position in job.kept}
+    return Lowered(b.nodes, types, results, gradients, b.names, scratch)
 
 
 def _made_in(loop: Value) -> list[Value]:
