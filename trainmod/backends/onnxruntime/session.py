@@ -19,7 +19,9 @@ from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.graphs import LoadedProgram, Runnable
 from trainmod.backends.onnxruntime.format.index_probes import add_probes
 from trainmod.backends.onnxruntime.panels import multiply_in_panels
+from trainmod.backends.onnxruntime.row_shares import share_by_rows
 from trainmod.backends.options import LoadOptions
+from trainmod.cores import usable_cores
 from trainmod.io.blob import is_view
 from trainmod.module.manifest import Port
 from trainmod.module.shortcut import BoundStep
@@ -67,7 +69,9 @@ class BoundSession:
             trim_heap()
         else:
             if self._trains and not (on_device or program.foreign):
-                multiply_in_panels(model, program)
+                threads = options.threads or usable_cores()
+            filled = share_by_rows(model, runnable.gradients.values(), filled, threads)
+            multiply_in_panels(model, program)
             data, fed = opening.serialized(program, model, needed, declared, results)
             del model
             self.session = opening.open_session(data, options, settings())
