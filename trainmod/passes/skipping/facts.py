@@ -5,6 +5,7 @@ Both hold for finite values, since they take zero times anything to be zero.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -60,11 +61,12 @@ class Facts:
                     read = self._read(value, position) if is_open else ()
                     self.needed[x] = _either(self.needed.get(x, _NOWHERE), read)
 
-    def _nonzero(self, value: Value) -> Entries:
-        def of(position: int) -> Entries:
-            x = value.inputs[position]
-            return _to_result(self.nonzero[x], value, position)
+    def _nonzero_in(self, value: Value, position: int) -> Entries:
+        """The entries of `value` that may read something other than zero from an operand."""
+        return _to_result(self.nonzero[value.inputs[position]], value, position)
 
+    def _nonzero(self, value: Value) -> Entries:
+        of = functools.partial(self._nonzero_in, value)
         sources, shape = self._sources, value.shape
         match value:
             case Value(scalar=0):
@@ -103,10 +105,12 @@ class Facts:
         sources, x, needed = self._sources, value.inputs[position], self.needed[value]
         more: Iterable[Cover | None] = ()
         match value:
-            case Value(prims.MUL):
-                other = 1 - position
-                needed = _both(needed, _to_result(self.nonzero[value.inputs[other]], value, other))
-            case Value(prims.WHERE, [condition, _, _]) if position:
+            case Value(op) if op is prims.MUL or (op is prims.DIV and position):
+                needed = _both(needed, self._nonzero_in(value, 1 - position))
+            case Value(prims.WHERE) if not position:
+                either = _either(self._nonzero_in(value, 1), self._nonzero_in(value, 2))
+                needed = _both(needed, either)
+            case Value(prims.WHERE, [condition, _, _]):
                 chosen = sources.where(condition, value.shape, is_true=position == 1)
                 needed = _both(needed, [chosen])
             case Value(prims.MATMUL):
