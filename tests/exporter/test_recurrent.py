@@ -1,5 +1,6 @@
 """Recurrent layers as loops: right at every length, and no larger for a longer one."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,8 @@ from torch.nn.utils import rnn
 
 import trainmod
 from tests.exporter.agreement import export, wrong_gradients
+from tests.exporter.graphs import Case
+from trainmod.ir import ops
 
 
 class Layers(nn.Module):
@@ -76,6 +79,12 @@ def test_a_file_does_not_grow_with_the_length(backend, tmp_path):
     assert sizes[1] < 1.05 * sizes[0]
 
 
+def test_a_gate_is_near_the_sigmoid_and_keeps_nan(backend, tmp_path):
+    case, special = Case(backend), [np.nan, np.inf, -np.inf, 1e30, -1e30]
+    x = case.given(np.array([*special, *np.linspace(-30, 30, 2001), *special], np.float32))
+    case.check({"gate": ops.gate(x)}, tmp_path, rtol=0, atol=3e-7)
+
+
 class Ends(nn.Module):
     """A loss on one step of the output."""
 
@@ -94,6 +103,26 @@ def test_a_loss_on_one_step(step, tmp_path):
     model, batch, shapes = Ends(step), (torch.randn(6, 2, 3),), ({0: Dim("time", min=3, max=9)},)
     path = export(model, batch, tmp_path, dynamic_shapes=shapes, verify=False)
     assert_right(model, path, batch, (torch.randn(3, 2, 3),))
+
+
+class Penalised(nn.Module):
+    """A gradient penalty, which differentiates the layer's backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(3, 3)
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        score = self.layer(self.layer(x)[0])[1].sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        return score + slope.square().sum()
+
+
+@pytest.mark.thorough
+def test_a_gradient_penalty(tmp_path):
+    model, batch = Penalised(), (torch.randn(5, 2, 3),)
+    assert_right(model, export(model, batch, tmp_path, verify=False), batch)
 
 
 class Selected(nn.Module):

@@ -9,7 +9,7 @@ body returns the next state, and then the outputs that are stacked. A scan is re
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -200,3 +200,11 @@ def map_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
 
 def has_loops(graph: Graph) -> bool:
     return any(value.op is SCAN for value in graph)
+
+
+def with_bodies(graph: Graph) -> Iterator[Value]:
+    """The values of `graph`, and those of its loops' bodies."""
+    for value in graph:
+        yield value
+        if value.op is SCAN:
+            yield from with_bodies(value["body"].graph)

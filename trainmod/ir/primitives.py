@@ -101,6 +101,10 @@ def _comparison(name: str, evaluate: Callable[..., Any]) -> Primitive:
     return _row(name, [NUMBERS, NUMBERS], [], broadcast_to_bool, evaluate)
 
 
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
 def _where(condition: Typed, a: Typed, b: Typed) -> TensorType:
     return TensorType(broadcast_shapes(condition.shape, a.shape, b.shape), common_dtype(a, b))
 
@@ -116,7 +120,7 @@ UNARY = frozenset(
         EXP := _unary("exp", np.exp),
         LOG := _unary("log", np.log),
         SQRT := _unary("sqrt", np.sqrt),
-        SIGMOID := _unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        SIGMOID := _unary("sigmoid", _sigmoid),
         ERF := _unary("erf", kernels.erf),
         SIN := _unary("sin", np.sin),
         COS := _unary("cos", np.cos),
@@ -159,7 +163,7 @@ COMPARISONS = frozenset(
 # `approximate` is whether it is the tanh form.
 GELU = _row("gelu", [FLOATS], ["approximate"], like_first, kernels.gelu)
 # A sigmoid whose error may be absolute, as is enough for a factor. It may be 0 from -18 down.
-GATE = _unary("gate", SIGMOID.evaluate)
+GATE = _unary("gate", _sigmoid)
 # The bounds are floats, perhaps infinite.
 CLAMP = _row("clamp", [FLOATS], ["low", "high"], like_first, lambda x, low, high: x.clip(low, high))
 WHERE = _row("where", [BOOLS, NUMBERS, NUMBERS], [], _where, np.where)

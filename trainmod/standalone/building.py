@@ -16,6 +16,7 @@ from trainmod.backends.table import Backend
 from trainmod.errors import ExportError, quoted
 from trainmod.ir import dims
 from trainmod.ir import primitives as prims
+from trainmod.ir.loops import with_bodies
 from trainmod.ir.outputs import output_shape
 from trainmod.ir.plain import PlainModel, PlainProgram
 from trainmod.ir.program import Program
@@ -32,7 +33,8 @@ from trainmod.standalone.layout import BASE, FINGERPRINT_LENGTH, lay_out
 from trainmod.standalone.optimizers import Factory
 
 # What tells two models with the same weights apart, at any batch size.
-_NONLINEAR = prims.UNARY - {prims.NEG, prims.NOT} | {prims.GELU, prims.CLAMP, prims.MAX_POOL}
+_NONLINEAR = prims.UNARY - {prims.NEG, prims.NOT}
+_NONLINEAR |= {prims.GELU, prims.GATE, prims.CLAMP, prims.MAX_POOL}
 # Bytes of frozen weights.
 _NOT_WORTH_A_FILE = 256
 # The nodes that slice and update one weight, as a loaded model holds them.
@@ -89,7 +91,7 @@ class FolderWriter:
         groups = [(group.names, [*optimizer._slots(group.options)]) for group in optimizer._groups]
         self._layout = lay_out(traced.state, groups)
         self._max_norm, self._seed = max_norm, seed
-        functions = {x.op.name for x in method.graphs.evaluation if x.op in _NONLINEAR}
+        functions = {x.op.name for x in with_bodies(method.graphs.evaluation) if x.op in _NONLINEAR}
         self._functions = sorted(functions)
         self._weight_bytes = [array.nbytes for array in weights.values()]
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from trainmod.frontends.torch.operators.composites.loops import Tensors, gate
 
-# Of the products, and what reaches each part of the old state other than through them.
-Gradients = tuple[Tensors, list[Tensor | None]]
+# Of the products; of h, other than through them, if it has one; and of the rest of the old state.
+Gradients = tuple[Tensors, Tensor | None, Tensors]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _lstm_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     added, h = i * g, o * tanh_c
     d_c = d_c + d_h * (o - h * tanh_c)
     slopes = torch.cat((added - added * i, kept - kept * f, i - added * g, h - h * o), axis)
-    return [torch.cat((d_c, d_c, d_c, d_h), axis) * slopes], [None, d_c * f]
+    return [torch.cat((d_c, d_c, d_c, d_h), axis) * slopes], None, [d_c * f]
 
 
 def _gru(products: Tensors, state: Tensors, axis: int) -> tuple[Tensors, Tensors]:
@@ -61,7 +61,7 @@ def _gru_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
     d_new = d_h * (taken - taken * new * new)
     d_reset, d_keep = d_new * (passed - passed * reset), d_h * (kept * taken)
     d_products = [torch.cat((d_reset, d_keep, last), axis) for last in (d_new, d_new * reset)]
-    return d_products, [d_h * keep]
+    return d_products, d_h * keep, []
 
 
 def _plain(
@@ -72,11 +72,11 @@ def _plain(
 
 
 def _tanh_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
-    return [d_state[0] * (1 - saved[0] * saved[0])], [None]
+    return [d_state[0] * (1 - saved[0] * saved[0])], None, []
 
 
 def _relu_backward(d_state: Tensors, saved: Tensors, axis: int) -> Gradients:
-    return [torch.where(saved[0] <= 0, 0.0, d_state[0])], [None]
+    return [torch.where(saved[0] <= 0, 0.0, d_state[0])], None, []
 
 
 # By the name of torch's operator.

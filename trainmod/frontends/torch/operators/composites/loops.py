@@ -36,7 +36,9 @@ def capacity(size: Any) -> Any:
 
 
 def gate(x: Tensor) -> Tensor:
-    """The sigmoid of `x`, for a factor in a step. It has no derivative."""
+    """The sigmoid of `x`, for a factor in a step. One that is differentiated is exact."""
+    if x.requires_grad:
+        return x.sigmoid()
     tracer, result = _tracer(), x.new_empty(x.shape)
     tracer.bind(result, ops.gate(tracer.read(x)))
     return result

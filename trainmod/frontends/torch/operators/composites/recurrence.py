@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainmod.frontends.torch import compat
+from trainmod.frontends.torch.operators.composites import differentiated
 from trainmod.frontends.torch.operators.composites.cells import Cell
 from trainmod.frontends.torch.operators.composites.loops import Tensors, scan
 
@@ -84,7 +84,8 @@ def run(cell: Cell, x: Tensor, state: Tensors, weights: Tensors, *, reverse: boo
         b_ih, b_hh, *_ = *(layout.swapped(bias[None]) for bias in rest), None, None
         held = _Weights(w_ih, w_hh, b_ih, b_hh, w_hr)
     x, *first = map(layout.swapped, (x, *state))
-    results = [*map(layout.swapped, _Recurrence.apply(cell, layout, reverse, x, *held, *first))]
+    layer = _Layer(cell, layout, reverse)
+    results = [*map(layout.swapped, _Recurrence.apply(layer, x, *held, *first))]
     return Run(results[: len(state)], results[len(state) :])
 
 
@@ -92,64 +93,117 @@ def _plus(x: Tensor, other: Tensor | None) -> Tensor:
     return x if other is None else x + other
 
 
+@dataclass(frozen=True)
+class _Layer:
+    cell: Cell
+    layout: _Layout
+    reverse: bool
+
+    def step(self, w: _Weights, state: Tensors, x: Tensor) -> tuple[Tensors, Tensors]:
+        """The new state, and what the backward step needs."""
+        linear, axis = self.layout.linear, self.layout.axis
+        if w.w_ih is None:
+            read = torch.cat((state[0], x), axis)
+            products = [linear(w.w_hh, read)]
+        else:
+            read = state[0]
+            of_input, of_state = linear(w.w_ih, x, w.b_ih), linear(w.w_hh, read, w.b_hh)
+            products = [of_state + of_input] if self.cell.is_summed else [of_input, of_state]
+        (h, *others), saved = self.cell.forward(products, state, axis)
+        return [h if w.w_hr is None else linear(w.w_hr, h), *others], [read, h, *saved]
+
+    def step_back(
+        self, w: _Weights, d_state: Tensors, x: Tensor, saved: Tensors
+    ) -> tuple[Tensors, Tensor, _Weights]:
+        """The gradients of the old state, of `x` and of each weight that a layer can have."""
+        layout, (d_h, *d_others), (read, h, *rest) = self.layout, d_state, saved
+        d_new = [d_h if w.w_hr is None else layout.linear(w.w_hr.t(), d_h), *d_others]
+        d_products, direct, d_kept = self.cell.backward(d_new, rest, layout.axis)
+        d_of_input, d_of_state, width = d_products[0], d_products[-1], d_h.shape[layout.axis]
+        d_weights = _Weights(
+            w_ih=layout.weight_gradient(d_of_input, x),
+            w_hh=layout.weight_gradient(d_of_state, read),
+            b_ih=d_of_input.sum(1 - layout.axis, keepdim=True),
+            b_hh=d_of_state.sum(1 - layout.axis, keepdim=True),
+            w_hr=layout.weight_gradient(d_h, h),
+        )
+        w_ih = w.w_hh[:, width:] if w.w_ih is None else w.w_ih
+        d_old = [layout.linear(w.w_hh[:, :width].t(), d_of_state, direct), *d_kept]
+        return d_old, layout.linear(w_ih.t(), d_of_input), d_weights
+
+
+def _operands(tensors: Sequence[Any]) -> tuple[Tensor, _Weights, Tensors]:
+    """The input, the weights and the first state."""
+    end = 1 + len(_Weights._fields)
+    return tensors[0], _Weights(*tensors[1:end]), tensors[end:]
+
+
 class _Recurrence(torch.autograd.Function):
+    """It returns each part of the state after each step, and then after the last."""
+
     @staticmethod
-    def forward(
-        ctx: Any, cell: Cell, layout: _Layout, reverse: bool, x: Tensor, *tensors: Any
-    ) -> Tensors:
-        w, first = _Weights(*tensors[:5]), tensors[5:]
+    def forward(ctx: Any, layer: _Layer, *operands: Any) -> Tensors:
+        x, w, first = _operands(operands)
 
         def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
-            if w.w_ih is None:
-                read = torch.cat((state[0], entries[0]), layout.axis)
-                products = [layout.linear(w.w_hh, read)]
-            else:
-                read, from_input = state[0], layout.linear(w.w_ih, entries[0], w.b_ih)
-                from_state = layout.linear(w.w_hh, read, w.b_hh)
-                products = [from_state + from_input] if cell.is_summed else [from_input, from_state]
-            (h, *others), saved = cell.forward(products, state, layout.axis)
-            new = [h if w.w_hr is None else layout.linear(w.w_hr, h), *others]
-            return new, [*new, read, h, *saved]
+            new, saved = layer.step(w, state, entries[0])
+            return new, [*new, *saved]
 
-        last, stacks = scan(step, first, [x], reverse=reverse)
-        ctx.cell, ctx.layout, ctx.reverse = cell, layout, reverse
-        ctx.shapes = [part.shape for part in first]
-        ctx.save_for_backward(*w, x, *stacks[len(first) :])
+        last, stacks = scan(step, first, [x], reverse=layer.reverse)
+        ctx.layer, ctx.operands = layer, len(operands)
+        ctx.save_for_backward(*operands, *stacks[len(first) :])
         ctx.set_materialize_grads(False)
         return (*stacks[: len(first)], *last)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Sequence[Tensor | None]:
-        saved, layout, parts = ctx.saved_tensors, ctx.layout, len(ctx.shapes)
-        w, sequences, width = _Weights(*saved[:5]), saved[5:], ctx.shapes[0][layout.axis]
-        d_steps = {i: d for i, d in enumerate(gradients[:parts]) if d is not None}
-        d_last = [
-            w.w_hh.new_zeros(shape) if d is None else d
-            for shape, d in zip(ctx.shapes, gradients[parts:], strict=True)
-        ]
-        to_h, to_x = w.w_hh[:, :width].t(), (w.w_hh[:, width:] if w.w_ih is None else w.w_ih).t()
-        totals = {name: torch.zeros_like(x) for name, x in w._asdict().items() if x is not None}
+        tensors = ctx.saved_tensors
+        operands, saved = tensors[: ctx.operands], tensors[ctx.operands :]
+        if torch.is_grad_enabled():
+            return None, *_derived_gradients(ctx.layer, operands, gradients)
+        return None, *_gradients(ctx.layer, operands, saved, gradients)
 
-        def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
-            given = dict(zip(d_steps, entries, strict=False))
-            x, read, h, *rest = entries[len(d_steps) :]
-            d_h, *d_others = (_plus(d, given.get(i)) for i, d in enumerate(state[:parts]))
-            d_new = [d_h if w.w_hr is None else layout.linear(w.w_hr.t(), d_h), *d_others]
-            d_products, (direct, *d_others) = ctx.cell.backward(d_new, rest, layout.axis)
-            d_input, d_hidden = d_products[0], d_products[-1]
-            terms = {
-                "w_ih": layout.weight_gradient(d_input, x),
-                "w_hh": layout.weight_gradient(d_hidden, read),
-                "w_hr": layout.weight_gradient(d_h, h),
-                "b_ih": d_input.sum(1 - layout.axis, keepdim=True),
-                "b_hh": d_hidden.sum(1 - layout.axis, keepdim=True),
-            }
-            sums = [total + terms[name] for name, total in zip(totals, state[parts:], strict=True)]
-            d_old = [layout.linear(to_h, d_hidden, direct), *d_others]
-            return [*d_old, *sums], [layout.linear(to_x, d_input)]
 
-        first, inputs = [*d_last, *totals.values()], [*d_steps.values(), *sequences]
-        last, (d_x,) = scan(step, first, inputs, reverse=not ctx.reverse)
-        d_weights = dict(zip(totals, last[parts:], strict=True))
-        return None, None, None, d_x, *map(d_weights.get, w._fields), *last[:parts]
+def _gradients(
+    layer: _Layer, operands: Sequence[Any], saved: Tensors, gradients: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    x, w, first = _operands(operands)
+    parts = len(first)
+    d_steps = {i: d for i, d in enumerate(gradients[:parts]) if d is not None}
+    pairs = zip(first, gradients[parts:], strict=True)
+    d_last = [torch.zeros_like(part) if d is None else d for part, d in pairs]
+    totals = {i: torch.zeros_like(weight) for i, weight in enumerate(w) if weight is not None}
+
+    def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
+        given, (entry, *kept) = dict(zip(d_steps, entries, strict=False)), entries[len(d_steps) :]
+        d_state = [_plus(d, given.get(i)) for i, d in enumerate(state[:parts])]
+        d_old, d_entry, terms = layer.step_back(w, d_state, entry, kept)
+        sums = [_plus(total, terms[i]) for i, total in zip(totals, state[parts:], strict=True)]
+        return [*d_old, *sums], [d_entry]
+
+    state, sequences = [*d_last, *totals.values()], [*d_steps.values(), x, *saved]
+    last, (d_x,) = scan(step, state, sequences, reverse=not layer.reverse)
+    d_weights = dict(zip(totals, last[parts:], strict=True))
+    return d_x, *map(d_weights.get, range(len(w))), *last[:parts]
+
+
+def _derived_gradients(
+    layer: _Layer, operands: Sequence[Any], gradients: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    """Gradients that can be differentiated in their turn, as a gradient penalty needs."""
+    # Copies, so that none gets a gradient through another that was made of it.
+    sources = {i: x.clone() for i, x in enumerate(operands) if x is not None and x.requires_grad}
+    x, w, first = _operands([sources.get(i, x) for i, x in enumerate(operands)])
+    weights = {name: weight for name, weight in w._asdict().items() if weight is not None}
+
+    def step(state: Tensors, entries: Tensors, shared: Tensors) -> tuple[Tensors, Tensors]:
+        new, _ = layer.step(
+            w._replace(**dict(zip(weights, shared, strict=True))), state, entries[0]
+        )
+        return new, new
+
+    last, steps = differentiated.scan(step, first, [x], [*weights.values()], reverse=layer.reverse)
+    flowing = [(y, d) for y, d in zip((*steps, *last), gradients, strict=True) if d is not None]
+    results, given = zip(*flowing, strict=True)
+    found = torch.autograd.grad(results, [*sources.values()], given, create_graph=True)
+    return [*map(dict(zip(sources, found, strict=True)).get, range(len(operands)))]
