@@ -70,8 +70,8 @@ class BoundSession:
         else:
             if self._trains and not (on_device or program.foreign):
                 threads = options.threads or usable_cores()
-            filled = share_by_rows(model, runnable.gradients.values(), filled, threads)
-            multiply_in_panels(model, program)
+                filled = share_by_rows(model, runnable.gradients.values(), filled, threads)
+                multiply_in_panels(model, program)
             data, fed = opening.serialized(program, model, needed, declared, results)
             del model
             self.session = opening.open_session(data, options, settings())
