@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from trainmod.arrays import Array, Outputs, address, outputs_named
+from trainmod.arrays import Array, Outputs, outputs_named
 from trainmod.errors import ArtifactError, InputError, StateError, TrainmodError, quoted
 from trainmod.interrupts import is_interrupt, snapshot
 from trainmod.io.artifact_files import ArtifactFiles
 from trainmod.io.atomic import as_path, warn_of_file_name
+from trainmod.module import loaded
 from trainmod.module.checks import failed_check
 from trainmod.module.inputs import InputChecker
 from trainmod.module.manifest import RANDOM_STATE, Manifest, Port
@@ -63,7 +63,7 @@ class TrainingModule(ABC):
         """
         self._lock = threading.RLock()
         self._threads: int | None = None
-        _modules[id(self)] = self
+        loaded.register(self)
         self._closed = False
         self._manifest = manifest
         eval_inputs = eval_inputs or {}
@@ -382,40 +382,6 @@ class TrainingModule(ABC):
         except Exception as error:
             _explain(error, method, checker, arrays)
         return outputs_named(names)(results)
-
-
-_modules: weakref.WeakValueDictionary[int, TrainingModule] = weakref.WeakValueDictionary()
-
-
-def threads_of(weights: Iterable[Array]) -> int | None:
-    """The least `threads` given to the `load` of a module that holds one of these weights."""
-    starts = np.array([address(weight) for weight in weights], np.uint64)
-
-    def holds_one(array: Array) -> bool:
-        start = address(array)
-        return bool(((start <= starts) & (starts < start + array.nbytes)).any())
-
-    limits = [
-        module._threads
-        for module in _live_modules()
-        if module._threads and any(map(holds_one, module._arrays.values()))
-    ]
-    return min(limits, default=None)
-
-
-def _live_modules() -> list[TrainingModule]:
-    """A list that another thread's `load` cannot change."""
-    return [module for reference in _modules.valuerefs() if (module := reference()) is not None]
-
-
-def _renew_locks() -> None:
-    """Give each module a new lock, as a forked child lacks any thread that held the old one."""
-    for module in _live_modules():
-        module._lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def seed_random_state(state: Array, seed: int | None) -> None:

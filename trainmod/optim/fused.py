@@ -11,7 +11,7 @@ import numpy as np
 from trainmod.cores import usable_cores
 from trainmod.errors import InputError, quoted
 from trainmod.interrupts import Call, assignment, commit
-from trainmod.module.training_module import threads_of
+from trainmod.module.loaded import threads_of
 from trainmod.optim import checks
 from trainmod.optim.blockwise import Floats, blockwise
 

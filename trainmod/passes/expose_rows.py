@@ -9,6 +9,7 @@ import dataclasses
 
 from trainmod.ir.graph import Graph
 from trainmod.ir.program import Program
+from trainmod.ir.value import Value
 from trainmod.module.manifest import MethodManifest
 from trainmod.module.row_gradients import tensor_names
 from trainmod.module.signature import split_step
@@ -34,7 +35,7 @@ def expose_rows(graph: Graph, name: str, method: MethodManifest) -> tuple[Graph,
     if not method.row_gradients:
         return graph, ()
     step = split_step(graph.results, method.parameters, method.buffers)
-    rows = {}
+    rows: dict[str, Value] = {}
     for fqn in method.row_gradients:
         rows |= dict(zip(tensor_names(name, fqn), added_rows(step.gradients[fqn]), strict=True))
     results = dataclasses.replace(step, gradients=step.gradients | rows).flat()
