@@ -18,11 +18,13 @@ from trainmod.passes.expand_row_sums import expand_row_sums
 from trainmod.passes.expand_unfolded_convolutions import expand_unfolded_convolutions
 from trainmod.passes.fold_constants import fold_constants
 from trainmod.passes.group_small_factors import group_small_factors
+from trainmod.passes.merge_products import merge_products
 from trainmod.passes.pool_first import pool_first
 from trainmod.passes.prefer_channels_last import prefer_channels_last
 from trainmod.passes.prune_loops import prune_loops
 from trainmod.passes.read_loop_ends import read_loop_ends
 from trainmod.passes.recompute_gelu import recompute_gelu
+from trainmod.passes.scale_small_factors import scale_small_factors
 from trainmod.passes.schedule_masks_early import schedule_masks_early
 from trainmod.passes.share_repeated_operands import share_repeated_operands
 from trainmod.passes.simplify import simplify
@@ -67,11 +69,12 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         read_loop_ends,
         simplify,
         compose_takes,
+        scale_small_factors,
         group_small_factors,
         stage_long_sums,
     ]
     graphs = _fold_together([_run(early, graph) for graph in graphs])
-    graphs = _fold_together([_run(late, graph) for graph in graphs])
+    graphs = _fold_together([_run(late, graph) for graph in graphs], merge_products)
     return [schedule_masks_early(graph) for graph in graphs]
 
 
@@ -86,9 +89,9 @@ def _run(passes: Sequence[Callable[[Graph], Graph]], graph: Graph) -> Graph:
     return graph
 
 
-def _fold_together(graphs: Sequence[Graph]) -> list[Graph]:
-    """Fold constants in all the graphs as one, so that what they share is stored once."""
+def _fold_together(graphs: Sequence[Graph], *more: Callable[[Graph], Graph]) -> list[Graph]:
+    """Fold constants in all the graphs as one, and run `more`, to store what they share once."""
     whole = Graph.of([x for graph in graphs for x in graph.results], itertools.chain(*graphs))
-    whole = _run([simplify, fold_constants, simplify], whole)
+    whole = _run([simplify, fold_constants, *more, simplify], whole)
     results = iter(whole.results)
     return [Graph.of(itertools.islice(results, len(graph.results)), whole) for graph in graphs]
