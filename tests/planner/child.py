@@ -7,7 +7,7 @@ import numpy as np
 import trainmod
 
 
-def main(path, evaluates, *batch_files):
+def main(path, threads, evaluates, *batch_files):
     batches = [tuple(np.load(file).values()) for file in batch_files]
     if path.endswith(".pte"):
         from trainmod.backends.executorch import versions
@@ -16,7 +16,7 @@ def main(path, evaluates, *batch_files):
             import torch  # noqa: F401
     print("ready", flush=True)
     sys.stdin.readline()
-    module = trainmod.load(path, threads=1)
+    module = trainmod.load(path, threads=int(threads))
     optimizer = trainmod.optim.AdamW(module.named_parameters())
     for batch in [*batches, batches[0]]:
         outputs = module.execute_forward_backward("forward", batch)

@@ -21,12 +21,13 @@ def _private(pid):
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
-def measured_peak(path, *batches, evaluates=True, python=sys.executable):
+def measured_peak(path, *batches, evaluates=True, threads=1, python=sys.executable):
     """The most private bytes that loading `path` and running these batches adds to a process."""
     files = [f"{path}.{number}.npz" for number in range(len(batches))]
     for file, batch in zip(files, batches, strict=True):
         np.savez(file, *map(np.asarray, batch))
-    command = [python, "-m", "tests.planner.child", path, "evaluate" if evaluates else "", *files]
+    options = [str(threads), "evaluate" if evaluates else ""]
+    command = [python, "-m", "tests.planner.child", path, *options, *files]
     with subprocess.Popen(
         command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:

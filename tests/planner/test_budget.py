@@ -29,6 +29,25 @@ def test_training_stays_within_the_budget(build, budget, path):
     assert 0.5 * planned < measured_peak(path, batch) <= planned <= budget * MB
 
 
+class Residual(nn.Module):
+    def __init__(self, width=128):
+        super().__init__()
+        up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.net = nn.Sequential(nn.LayerNorm(width), up, nn.SiLU(), down)
+
+    def forward(self, x):
+        return x + self.net(x)
+
+
+def test_a_deep_model_stays_within_its_budget_on_any_number_of_threads(tmp_path):
+    """Its layers share sessions, and its blocks' inputs wait in the gradients."""
+    model = models.Classifier(*(Residual() for _ in range(24)), nn.Linear(128, 10))
+    batch, path = (torch.randn(1024, 128), torch.randint(10, (1024,))), tmp_path / "model.onnx"
+    trainmod.export(model, batch, path, max_memory=100 * MB, verify=False)
+    for threads in (2, 64):
+        assert 70 * MB < measured_peak(path, batch, threads=threads) <= 100 * MB
+
+
 @pytest.mark.once_a_lowering
 def test_the_least_budget_holds_for_every_size_of_batch(path):
     model, (x, label) = models.cnn(rows=24)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import trainmod
+from trainmod.backends.onnxruntime import parking
 from trainmod.repeats import Repeat, find_repeats
 
 LAYER = list(range(100))
@@ -32,7 +33,7 @@ def test_repeats_are_found_where_they_save_enough(items, expected):
 class Deep(nn.Module):
     """Its layers have the same operators, but other constants, sizes, operands and readers."""
 
-    def __init__(self, depth=32):
+    def __init__(self, depth=40):
         super().__init__()
         widths = [4 + i // 12 for i in range(depth)]
         self.ups = nn.ModuleList(nn.Linear(6, width) for width in widths)
@@ -42,7 +43,7 @@ class Deep(nn.Module):
     def forward(self, x, ids, label):
         states = [x]
         for i, (up, down) in enumerate(zip(self.ups, self.downs, strict=True)):
-            h = torch.tanh(up(x * states[i // 2].cos() + 0.01 * (i + 1)))
+            h = torch.tanh(up(x * states[max(i - 2, 0)].cos() + 0.01 * (i + 1)))
             x = x + down(h * h.sin()) / (i + 2)
             states.append(x)
         logits = x + self.table(ids)
@@ -88,8 +89,19 @@ def test_layers_that_share_a_session_match_pytorch(exported):
 
 
 @pytest.mark.thorough
+def test_tensors_that_wait_in_the_gradients_come_back_whole(exported, monkeypatch):
+    model, path = exported
+    monkeypatch.setattr(parking, "_SMALLEST", 1)
+    with trainmod.load(path, threads=1) as module:
+        for batch in map(batch_of, (7, 2, 32)):
+            assert_steps(module, batch, expected_step(model, batch))
+            assert module._steps["forward"].session._binding._parking.spaces.claimed.total() > 500
+
+
+@pytest.mark.thorough
 def test_a_step_that_fails_midway_leaves_the_next_one_right(exported, monkeypatch):
     model, path = exported
+    monkeypatch.setattr(parking, "_SMALLEST", 1)
     batch = batch_of(8)
     with trainmod.load(path, threads=1) as module:
         module.execute_forward_backward("forward", batch_of(20))

@@ -1,8 +1,8 @@
 """The one arena that all sessions under a budget take their tensors from.
 
 A session's own arena grows by regions that double in size, and hands out a gap whole unless it is
-twice too large. How much of it gets written to then swings by a fifth with the smallest change to
-a run. This one is a single region, reserved before the run, whose gaps are cut to size.
+twice too large. A run may then write to half as much again as it holds, and a replay can be off by
+a fifth. This one is a single region, reserved before the run, whose gaps are cut to size.
 """
 
 from __future__ import annotations

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import onnx
 
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.segments import Group
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered
+from trainmod.backends.onnxruntime.parking import Spaces
 from trainmod.ir.primitive import TensorType
 
 _VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
@@ -19,11 +20,17 @@ _SCRATCH_FIRST = frozenset({"Where", "MatMulBnb4"})
 
 
 def allocations(
-    lowered: Lowered, groups: Sequence[Group], *, in_place: bool, reuse: bool
+    lowered: Lowered,
+    groups: Sequence[Group],
+    parked: Mapping[str, int],
+    *,
+    in_place: bool,
+    reuse: bool,
 ) -> list[tuple[str, int | None]]:
     """A name with a size where a buffer is allocated, and with None where it is freed.
 
     The nodes run in the segments of `groups`, which hold their inputs and outputs to their ends.
+    From the position that `parked` gives for a tensor, they read a copy outside the arena.
     With `in_place`, the operators that can do so write over an input that nothing else will read.
     With `reuse`, a buffer is kept for the next tensor of its shape.
     """
@@ -37,7 +44,7 @@ def allocations(
     used = [(x, i) for i, node in enumerate(lowered.nodes) for x in _touched(node)]
     last_uses: dict[str, int] = {}
     for name, position in (*used, *held):
-        if name in buffers:
+        if name in buffers and position < parked.get(buffers[name], math.inf):
             last_uses[buffers[name]] = max(last_uses.get(buffers[name], 0), position)
     freed = defaultdict(list)
     for buffer, position in last_uses.items():
@@ -81,6 +88,23 @@ def _buffers(lowered: Lowered, passed: Set[str], *, in_place: bool, reuse: bool)
             if reuse and not pending[buffer]:
                 spare[lowered.types[buffer]].append(buffer)
     return buffers
+
+
+def parked_tensors(lowered: Lowered, groups: Sequence[Group]) -> tuple[dict[str, int], int]:
+    """Where the last reader of each parked tensor starts, and the most bytes that one gets back."""
+    tensors = {
+        member.start: ([x[number] for x in group.inputs], [x[number] for x in group.outputs])
+        for group in groups
+        for number, member in enumerate(group.members)
+    }
+    starts, sizes = sorted(tensors), {name: lowered.nbytes(name) for name in lowered.gradients}
+    spaces = Spaces([tensors[start] for start in starts], lowered.results, sizes)
+    parked = {
+        name: starts[reader]
+        for name, reader in spaces.readers.items()
+        if spaces.claim(name, lowered.nbytes(name)) is not None
+    }
+    return parked, max(spaces.claimed.values(), default=0)
 
 
 def _touched(node: onnx.NodeProto) -> list[str]:

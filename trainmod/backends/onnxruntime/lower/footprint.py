@@ -12,44 +12,50 @@ from trainmod.backends.onnxruntime.chain import PLANNED_THREADS, THREAD_BYTES
 from trainmod.backends.onnxruntime.format import edit, segments, training_api
 from trainmod.backends.onnxruntime.format.views import fold_views
 from trainmod.backends.onnxruntime.lower import order
-from trainmod.backends.onnxruntime.lower.allocations import allocations, heap_scratch
+from trainmod.backends.onnxruntime.lower.allocations import (
+    allocations,
+    heap_scratch,
+    parked_tensors,
+)
 from trainmod.backends.onnxruntime.lower.arena import TABLE_SHARE, Arena
 from trainmod.backends.onnxruntime.lower.tensor_sizes import Lowered, lower_with_sizes
 from trainmod.io.blob import MAP_ABOVE, SMALL, bulk
 from trainmod.ir.primitive import INT, TensorType
 from trainmod.planner import Job, MemoryModel, Usage, constants_of
 
-# Importing the runtime and protobuf, and starting its threads.
+# Importing the runtime and protobuf, and what a first session sets up.
 _RUNTIME = 18_000_000
-_SESSION = 200_000
-# The first region of its own arena, and its threads.
-_CLIENT_SESSION = 1_300_000
-# A segment's binding, and each tensor in it.
-_LINK = 3000
-_BOUND = 700
-_NODE_WHILE_CUTTING = 2000
 # In a session.
+_SESSION = 200_000
 _SUBGRAPH = 50_000
 _NODE = 2200
 _TENSOR = 1200
 _ATTRIBUTE = 600
 # The operators whose attributes the runtime fills in with their defaults.
 _ATTRIBUTES = {"Gemm": 4, "FusedMatMul": 5, "MatMulBnb4": 6, "Reshape": 1, "Cast": 2}
+# What a client's session has besides: its threads, and the first region of its own arena.
+_CLIENT_SESSION = 1_300_000
 # Shares of a session: what it takes from the runtime's own format, and the copies it is made from.
 _IN_OWN_FORMAT = 0.8
 _WHILE_OPENING = 0.6
-# In the module that sessions are opened from.
+# A segment's binding, and each tensor in it.
+_LINK = 3000
+_BOUND = 700
+# In the module that sessions are opened from, and while it cuts a graph into segments.
 _NODE_IN_FILE = 100
+_NODE_WHILE_CUTTING = 2000
 _CONSTANT = 1000
 _GRAPH_COPIES = 6
-# Of two equal gaps the arena takes the lower, and where its regions lie is up to the system.
-_ARENA_MARGIN = 1.05
+# A small buffer that a kernel takes for itself changes which gaps the later tensors go to. That
+# moves the end of the shared arena by up to 2%, and that of a session's own by up to 22%.
+_SHARED_MARGIN = 1.05
+_CLIENT_MARGIN = 1.25
 _SMALLER_BATCHES = (1, 0.95, 0.9, 0.8)
 
 
 def memory_model() -> MemoryModel:
     return MemoryModel(
-        value_bytes=5000, shared=_shared, usage=_usage, unloads=True, repeated_bytes=600
+        value_bytes=5000, repeated_bytes=600, shared=_shared, usage=_usage, unloads=True
     )
 
 
@@ -136,16 +142,26 @@ def _running_bytes(
     The runtime shares buffers only where it can infer the shapes, and the tensors of a smaller
     batch may fit the arena's gaps worse than those of the largest.
     """
-    peak = 0
+    peak, (parked, restored) = 0, parked_tensors(lowered, groups)
     is_whole = len(groups) == 1 and len(groups[0].members) == 1
     is_known = is_whole and not job.bounds and all(x.op_type != "Size" for x in lowered.nodes)
     for is_inferred in (True,) if is_known else (True, False):
-        run = allocations(lowered, groups, in_place=is_inferred, reuse=is_inferred and is_client)
+        reuse = is_inferred and is_client
+        run = allocations(lowered, groups, parked, in_place=is_inferred, reuse=reuse)
         for scale in _SMALLER_BATCHES if job.bounds else (1,):
-            arena = Arena(is_shared=not is_client)
-            arena.allocate(1)  # the inline constants
-            arena.replay(run, scale)
-            if is_client:  # a later run finds the regions already there
-                arena.replay(run, 1)
-            peak = max(peak, arena.written + (arena.size // TABLE_SHARE if is_client else 0))
-    return int(peak * _ARENA_MARGIN) + heap_scratch(lowered)
+            peak = max(peak, (_in_own_arena if is_client else _in_shared_arena)(run, scale))
+    return peak + heap_scratch(lowered) + restored
+
+
+def _in_shared_arena(run: Sequence[tuple[str, int | None]], scale: float) -> int:
+    arena = Arena(is_shared=True)
+    arena.replay(run, scale)
+    return int(arena.written * _SHARED_MARGIN)
+
+
+def _in_own_arena(run: Sequence[tuple[str, int | None]], scale: float) -> int:
+    arena = Arena(is_shared=False)
+    arena.allocate(1)  # the inline constants
+    arena.replay(run, scale)
+    arena.replay(run, 1)  # a later run finds the regions already there
+    return min(int(arena.written * _CLIENT_MARGIN), arena.size) + arena.size // TABLE_SHARE
