@@ -12,7 +12,7 @@ import numpy as np
 from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
-from trainmod.backends.onnxruntime import chain, errors, opening, process
+from trainmod.backends.onnxruntime import chain, cutting, errors, opening, process
 from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
@@ -62,9 +62,10 @@ class BoundSession:
         self._binding: Binding | chain.Chain
         if self._has_budget:
             # A decoder's step is too short to pay for being run in segments.
-            graph, fed = chain.cut(program, model, declared, results, splits=self._trains)
+            graph, fed = cutting.cut(program, model, declared, results, splits=self._trains)
             del model  # before the runtime makes its own copies
-            self._binding = chain.Chain(graph, program.manifest, options, settings, stays=is_step)
+            gradients = {name: filled[name] for name in runnable.gradients.values()}
+            self._binding = chain.Chain(graph, program.manifest, options, settings, gradients)
             del graph
             trim_heap()
         else:
