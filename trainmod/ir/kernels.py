@@ -102,7 +102,7 @@ def conv_input_gradient(
         part = kernels[..., number].swapaxes(1, 2) @ _by_group(gradient, groups)
         total[tap] += part.reshape(total[tap].shape)
     inside = (slice(start, start + size) for start, size in zip(padding, image, strict=True))
-    return total[(..., *inside)]
+    return total[(slice(None), slice(None), *inside)]
 
 
 def conv_weight_gradient(

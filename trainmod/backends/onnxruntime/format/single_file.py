@@ -44,9 +44,10 @@ def write(program: OnnxProgram, path: str | os.PathLike[str]) -> None:
             for info, (label, port) in zip(source.output, outputs, strict=True):
                 names[info.name] = edit.claim(scope + label, taken)
                 graph.output.append(edit.value_info(names[info.name], port, scope))
-            part = GraphProto(node=source.node)
+            part = GraphProto(node=source.node, value_info=source.value_info)
             edit.rename(part, names)
             graph.node.extend(part.node)
+            graph.value_info.extend(part.value_info)
 
     graph.input.extend(edit.value_info(fqn, port) for fqn, port in state.items())
     edit.declare_domains(model)
