@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from trainmod.ir import ops
 from trainmod.ir import primitives as prims
+from trainmod.ir.convolution import gradients
 from trainmod.ir.value import Value
 from trainmod.passes.tiling import draws
 from trainmod.passes.tiling.heads import STATISTICS
@@ -62,6 +63,10 @@ def _operand_splits(value: Value, split: Split) -> Sequence[Split | None] | None
             return [split, None, None]
         case Value(prims.CONV | prims.MAX_POOL, [_, *weights]) if axis == 0:
             return [split, *(None for _ in weights)]
+        case Value(gradients.INPUT_GRADIENT) if axis == 0:
+            return [split, None]
+        case Value(prims.MAX_POOL_GRADIENT) if axis == 0:
+            return alike
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
+from trainmod.ir.convolution import gradients
 from trainmod.ir.value import INT, Value
 from trainmod.passes.tiling import heads
 from trainmod.passes.tiling.parallel import local_index
@@ -25,6 +26,8 @@ def reduced_axes(value: Value) -> tuple[Value, Sequence[int]]:
             return x, [value.rank - 1]
         case Value(prims.ADD_ROWS, [Value(scalar=0), index, _]):
             return index, [0]
+        case Value(gradients.WEIGHT_GRADIENT, [gradient, _]):
+            return gradient, [0]
     return value, []
 
 
@@ -39,6 +42,8 @@ def operands(value: Value, split: Split) -> list[Part] | None:
     match value:
         case Value(prims.MATMUL, [a, b]):
             return [(a, split), (b, split.at(inner_axes(value)[1]))]
+        case Value(gradients.WEIGHT_GRADIENT, [gradient, x]):
+            return [(gradient, split), (x, split)]
         case Value(prims.ADD_ROWS, [zeros, index, source]):
             return [(zeros, None), (index, split), (source, split)]
         case Value(prims.GATHER | prims.ARGMAX | heads.STATISTICS) if not split.is_plain:
