@@ -258,3 +258,17 @@ def test_long_causal_attention_skips_its_upper_part(backend, tmp_path):
     with loaded(program, backend, tmp_path) as module:
         for name in ("full", "left", "unrelated"):
             assert_agrees(module, model, given[name])
+
+
+@thorough
+@pytest.mark.usefixtures("at_any_size")
+def test_verification_pads_an_example_that_has_no_padding(tmp_path, monkeypatch):
+    new_indices = skipping.indices_of
+
+    def with_no_zeros(*arguments):
+        indices = new_indices(*arguments)
+        return indices._replace(places_or_zero=indices.places + 1)
+
+    monkeypatch.setattr(skipping, "indices_of", with_no_zeros)
+    with pytest.raises(trainmod.ExportError, match="masks and integer inputs have other values"):
+        export(Transformer(tokens()), batches()["full"], tmp_path)

@@ -114,10 +114,14 @@ class _Search:
     def _lines_up(self, rows: Rows) -> bool:
         """Whether there is always a row, and each mask can be written out for the rows."""
         has_rows = dims.is_static(rows.count) or (self._samples.greatest(-rows.count) or 0) < 0
-        return has_rows and all(spread(mask, (rows.count,)) is not None for mask in rows.cover)
+        return has_rows and len(self._flags(rows)) == len(rows.cover)
+
+    def _flags(self, rows: Rows) -> list[Value]:
+        found = (spread(mask, (rows.count,)) for mask in self._sources.in_order(rows.cover))
+        return [flags for flags in found if flags is not None]
 
     def _new_indices(self, rows: Rows) -> Indices:
-        return indices_of(self._sources.in_order(rows.cover), rows.count, next(self._names))
+        return indices_of(self._flags(rows), rows.count, next(self._names))
 
     def _new_length(self, rows: Rows, whole: dims.Dim) -> Length:
         return length_of(rows, self._indices(rows), whole, next(self._names))

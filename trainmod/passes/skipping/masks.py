@@ -11,6 +11,7 @@ import sympy
 from trainmod.ir import dims, ops
 from trainmod.ir.dims import Dim, Shape
 from trainmod.ir.value import Value
+from trainmod.passes.tiling.splits import quotient
 
 # For each axis of one tensor, the axis of another that has the same index, if any.
 Axes: TypeAlias = tuple[int | None, ...]
@@ -89,15 +90,6 @@ def spread(mask: Mask, shape: Shape) -> Value | None:
     flags = ops.expand(ops.reshape(flags, [own[i] for i in long]), [whole[i] for i in long])
     varying = {piece.axis for piece in pieces}
     return ops.reshape(flags, [size if axis in varying else 1 for axis, size in enumerate(shape)])
-
-
-@functools.lru_cache(4096)
-def quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b`, if that is whole at every size."""
-    if dims.is_static(a, b):
-        return None if b == 0 or a % b else a // b
-    whole, denominator = sympy.cancel(sympy.sympify(a) / b).as_numer_denom()
-    return dims.dim(whole) if denominator == 1 else None
 
 
 def _times(*sizes: Dim) -> Dim:

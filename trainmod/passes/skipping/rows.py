@@ -16,8 +16,9 @@ from trainmod.ir.graph import walk
 from trainmod.ir.prefix import prefix
 from trainmod.ir.value import INT, Value
 from trainmod.passes.skipping.facts import Entries
-from trainmod.passes.skipping.masks import Cover, Mask, moved, quotient, spread
+from trainmod.passes.skipping.masks import Cover, moved
 from trainmod.passes.skipping.sources import is_from_batch
+from trainmod.passes.tiling.splits import quotient
 
 
 class Rows(NamedTuple):
@@ -40,9 +41,8 @@ class Indices(NamedTuple):
     share: float | None
 
 
-def indices_of(masks: Sequence[Mask], count: Dim, name: str) -> Indices:
-    """The indices of the rows that are in any of `masks`. `name` is for their number."""
-    flags = [spread(mask, (count,)) for mask in masks]
+def indices_of(flags: Sequence[Value], count: Dim, name: str) -> Indices:
+    """The indices of the rows that any of these vectors picks. `name` is for their number."""
     chosen = ops.cast(ops.expand(functools.reduce(operator.or_, flags), (count,)), INT)
     ranks = ops.cumsum(chosen, 0)
     numbers, places_or_zero = ops.maximum(ranks, 1), ranks * chosen
@@ -50,13 +50,13 @@ def indices_of(masks: Sequence[Mask], count: Dim, name: str) -> Indices:
         ops.full((count + 1,), 0, INT), places_or_zero, ops.arange(count), 0, add=True
     )
     length = ops.reshape(ops.slice_(numbers, 0, count - 1, 1), ())
-    parts = [prefix(ops.slice_(order, 0, 1, count), length, name), numbers - 1, places_or_zero]
+    parts = prefix(ops.slice_(order, 0, 1, count), length, name), numbers - 1, places_or_zero
     if is_from_batch(chosen):
-        return Indices(*parts, share=None)
+        return Indices(*parts, None)
     examples = _examples(order)
-    arrays = evaluate(parts, sizes=examples)
-    share = len(arrays[0]) / dims.example_of(count)
-    return Indices(*(parts if examples else map(ops.constant, arrays)), share=share)
+    taken, places, others = map(ops.constant, evaluate(parts, sizes=examples))
+    share = taken.shape[0] / dims.example_of(count)
+    return Indices(*parts, share) if examples else Indices(taken, places, others, share)
 
 
 def _examples(x: Value) -> dict[str, int]:

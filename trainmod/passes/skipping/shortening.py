@@ -17,9 +17,10 @@ from trainmod.ir.graph import Graph
 from trainmod.ir.prefix import prefix
 from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.skipping.facts import Facts, inner_axis, parallel_axes
-from trainmod.passes.skipping.masks import counts_along, quotient
+from trainmod.passes.skipping.masks import counts_along
 from trainmod.passes.skipping.regions import Regions
 from trainmod.passes.skipping.rows import Indices, Rows
+from trainmod.passes.tiling.splits import quotient
 
 
 class Length(NamedTuple):
@@ -111,8 +112,8 @@ class Shortener:
     def _cuts(self, x: Value, axes: frozenset[int], length: Length) -> list[frozenset[int]] | None:
         """The axes to cut each operand along, unless the start of `x` needs all of one."""
         if x.op is prims.RESHAPE:
-            found = [_same_axis(x, axis) for axis in axes]
-            return None if None in found else [frozenset(found)]
+            found = frozenset(own for axis in axes if (own := _same_axis(x, axis)) is not None)
+            return [found] if len(found) == len(axes) else None
         cuts = []
         for position, y in enumerate(x.inputs):
             pairs = list(enumerate(parallel_axes(x, position)))

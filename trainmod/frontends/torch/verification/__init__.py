@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainmod.errors import ExportError
-from trainmod.frontends.torch.verification.batches import Batch, batches, other_values
+from trainmod.frontends.torch.verification.batches import Batch, batches, other_values, padded
 from trainmod.frontends.torch.verification.sequences import Case, Sequences
 from trainmod.frontends.torch.verification.subject import Subject
 from trainmod.frontends.torch.verification.tolerance import Miss
@@ -31,6 +31,7 @@ def verify(module: TrainingModule, manifest: Manifest, subjects: Mapping[str, Su
         for name, subject in subjects.items():
             example, *others = batches(subject.examples(), manifest.methods[name])
             others += other_values(example) if subject.reads_values else []
+            others += padded(example, manifest.methods[name]) if subject.trains else []
             sequences = Sequences(module, manifest, name, subject, example)
             if failure := _first_failure(sequences, example, others, subject.trains):
                 raise ExportError(_message(name, module.backend, example, *failure))

@@ -61,6 +61,24 @@ def other_values(example: Batch) -> list[Batch]:
     return [Batch([redrawn(x, p) for x in example.inputs], example.sizes) for p in (0, 1, 0.5)]
 
 
+def padded(example: Batch, method: MethodManifest) -> list[Batch]:
+    """The example with padding, if it has none: the artifact may skip what is padded.
+
+    The rows of a matrix of ones get zeros at their ends, and those of labels get ignored ones.
+    """
+    ignored = {x.input: x.ignored for x in method.index_ranges if x.ignored is not None}
+    inputs = list(example.inputs)
+    for position, (port, x) in enumerate(zip(method.inputs, inputs, strict=True)):
+        if x.ndim != 2 or x.shape[1] < 4 or not x.numel() or x.is_floating_point():
+            continue
+        filler = ignored.get(port.name, 0)
+        if (x != filler).all() if port.name in ignored else (x == 1).all():
+            inputs[position] = x = x.clone()
+            x[0, x.shape[1] // 2 :] = x[:, -(x.shape[1] // 4) :] = filler
+    is_new = any(x is not y for x, y in zip(inputs, example.inputs, strict=True))
+    return [Batch(inputs, example.sizes)] if is_new else []
+
+
 def _allows(method: MethodManifest, sizes: Mapping[str, int]) -> bool:
     for name, (least, greatest) in method.symbols.items():
         if sizes[name] < least or (greatest is not None and sizes[name] > greatest):
