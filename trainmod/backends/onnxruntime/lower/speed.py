@@ -33,9 +33,16 @@ def speed_up(graph: Graph) -> Graph:
             case Value(prims.ADD) if (z := _cdf_argument(new)) is not None and old not in results:
                 if _is_large(z) and all(_keeps_nan(reader, old) for reader in readers[old]):
                     return node("HardSigmoid", [node("Erf", [z], z.shape)], z.shape, alpha=0.5)
+            case Value(op, [x, number]) if op in prims.BINARY and _ends_in_one(x, number):
+                return ops.reshape(new.with_inputs([ops.reshape(x, (-1,)), number]), new.shape)
         return None
 
     return graph.rewrite(rule)
+
+
+def _ends_in_one(x: Value, number: Value) -> bool:
+    """Whether a broadcast of `number` over `x` would start anew at each entry."""
+    return number.rank == 0 and x.rank > 1 and x.shape[-1] == 1 and _is_large(x)
 
 
 def _is_large(value: Value) -> bool:
