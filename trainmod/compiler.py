@@ -36,7 +36,12 @@ def compile_program(
     `reserved` is how many of those bytes the caller needs besides a module's and AdamW's.
     """
     progress.report("optimising the graphs")
-    target = passes.Target(backend.channels_last, backend.small_products)
+    target = passes.Target(
+        channels_last=backend.channels_last,
+        small_products=backend.small_products,
+        slow_comparisons=backend.slow_comparisons,
+        has_budget=max_memory is not None,
+    )
     optimised = _optimise(traced.methods, target)
     methods, described = {}, {}
     for name, method in traced.methods.items():

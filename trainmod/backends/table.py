@@ -43,6 +43,8 @@ class Backend:
     channels_last: bool = False
     # Whether it is quick at a batch of many tiny matrix products.
     small_products: bool = False
+    # Whether comparing floats takes it longer than a few steps of arithmetic do.
+    slow_comparisons: bool = False
     # Whether each dynamic dimension needs a greatest size.
     bounded_sizes: bool = False
 
@@ -111,6 +113,7 @@ BACKENDS = (
         suffix=".pte",
         channels_last=True,
         small_products=True,
+        slow_comparisons=True,
         bounded_sizes=True,
         checker="executorch.versions:problem",
         loader="executorch.loader:load",

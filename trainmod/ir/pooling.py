@@ -48,15 +48,21 @@ def exactly(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]
     return ops.where(second_wins, 0.0, gradient), ops.where(second_wins, gradient, 0.0)
 
 
-def by_product(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
-    """`exactly`, if all three are finite. Otherwise both shares may be NaN."""
+def by_comparison(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """`exactly`, if `gradient` is finite and no tap is NaN."""
+    later = gradient * ops.cast(first < second, FLOAT)
+    return gradient - later, later
+
+
+def by_difference(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """`by_comparison` with no bytes, if the taps are finite too."""
     later = gradient * is_positive(second - first)
     return gradient - later, later
 
 
-def by_guarded_product(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
-    """`by_product`, for taps that may be minus infinity, as padding and masked entries are."""
-    return by_product(ops.clamp(first, low=float(np.finfo(FLOAT).min)), second, gradient)
+def by_guarded_difference(first: Value, second: Value, gradient: Value) -> tuple[Value, Value]:
+    """`by_difference`, for taps that may be minus infinity, as padding and masked entries are."""
+    return by_difference(ops.clamp(first, low=float(np.finfo(FLOAT).min)), second, gradient)
 
 
 def _tap_gradients(taps: list[Value], gradient: Value, divide: Divider) -> list[Value]:

@@ -19,6 +19,7 @@ from trainmod.passes.expand_unfolded_convolutions import expand_unfolded_convolu
 from trainmod.passes.fold_constants import fold_constants
 from trainmod.passes.group_small_factors import group_small_factors
 from trainmod.passes.merge_products import merge_products
+from trainmod.passes.multiply_by_masks import multiply_by_masks
 from trainmod.passes.pool_first import pool_first
 from trainmod.passes.prefer_channels_last import prefer_channels_last
 from trainmod.passes.prune_loops import prune_loops
@@ -31,6 +32,7 @@ from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_reshapes import sink_reshapes
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
+from trainmod.passes.tile_batches import tile_batches
 from trainmod.passes.unroll_loops import unroll_loops
 
 
@@ -42,6 +44,10 @@ class Target:
     channels_last: bool
     # Whether it is quick at a batch of many tiny matrix products.
     small_products: bool = False
+    # Whether comparing floats takes it longer than a few steps of arithmetic do.
+    slow_comparisons: bool = False
+    # Whether the planner is to fit a budget, for which it tiles in its own way.
+    has_budget: bool = False
 
 
 def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
@@ -57,7 +63,13 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         absorb_scale_and_shift,
         pool_first,
     ]
-    early.append(functools.partial(expand_image_operators, small_products=target.small_products))
+    if not target.has_budget:
+        early.append(tile_batches)
+    masks = {"slow_comparisons": target.slow_comparisons}
+    early += [
+        functools.partial(multiply_by_masks, **masks),
+        functools.partial(expand_image_operators, small_products=target.small_products, **masks),
+    ]
     if target.channels_last:
         early.append(prefer_channels_last)
     late = [

@@ -7,21 +7,20 @@ its own weight is not.
 
 from __future__ import annotations
 
-from collections.abc import Set
-
+from trainmod.ir import dims
 from trainmod.ir import primitives as prims
 from trainmod.ir.convolution.gradients import INPUT_GRADIENT, WEIGHT_GRADIENT
 from trainmod.ir.graph import Graph, walk
-from trainmod.ir.value import Value
+from trainmod.ir.value import BOOL, Value
 
 _MOVES = (prims.RESHAPE, prims.TRANSPOSE, prims.EXPAND, prims.SLICE, prims.MAX_POOL_GRADIENT)
+# From this many entries on, the product is worth the exactness that it gives up.
+_LARGE = 1 << 13
 
 
-def finite_gradients(graph: Graph, varying: Set[Value]) -> set[Value]:
-    """The values of a backward pass that are finite whenever the layers above have finite ones.
-
-    What is not among `varying` is computed from constants alone.
-    """
+def finite_gradients(graph: Graph) -> set[Value]:
+    """The large values of a backward pass that are finite if the layers above have finite ones."""
+    varying = graph.dependents(prims.INPUT, prims.STATE, prims.SIZE, prims.ARANGE)
     forward = set(walk(graph.results[:1]))
     of_trained_layers = {
         value.inputs[0]
@@ -39,7 +38,9 @@ def finite_gradients(graph: Graph, varying: Set[Value]) -> set[Value]:
             case Value(prims.ADD, [a, b]):
                 return a in found and b in found
             case Value(prims.MUL | prims.DIV, [x, factor]):
-                return x in found and factor not in varying
+                return x in found and (
+                    factor not in varying or (value.op is prims.MUL and _is_mask(factor))
+                )
             case Value(prims.WHERE, [_, Value(scalar=0), x]):
                 return x in found
         return False
@@ -47,4 +48,11 @@ def finite_gradients(graph: Graph, varying: Set[Value]) -> set[Value]:
     for value in graph:
         if value not in forward and is_finite(value):
             found.add(value)
-    return found
+    return {x for x in found if dims.example_of(dims.numel(x.shape)) >= _LARGE}
+
+
+def _is_mask(x: Value) -> bool:
+    match x:
+        case Value(prims.CEIL, [Value(prims.CLAMP, _, {"low": 0, "high": 1})]):
+            return True
+    return x.op is prims.CAST and x.inputs[0].dtype == BOOL
