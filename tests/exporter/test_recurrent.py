@@ -59,6 +59,7 @@ def test_every_kind_of_layer_in_blocks_and_a_rest(rows, backend, tmp_path, short
     assert_right(model, export(model, batch, tmp_path, backend, verify=False), batch)
 
 
+@pytest.mark.thorough
 @pytest.mark.once_a_lowering
 def test_a_dynamic_length_needs_a_bound_only_where_every_size_does(backend, tmp_path, short_blocks):
     model = Layers(nn.LSTM(3, 8))

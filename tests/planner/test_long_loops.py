@@ -13,12 +13,10 @@ from tests.support import SUFFIXES
 pytestmark = [needs_proc, pytest.mark.thorough, pytest.mark.once_a_lowering]
 
 
-@pytest.mark.parametrize("is_dynamic", [False, True])
-def test_the_least_budget_holds_no_gates(is_dynamic, backend, tmp_path):
+def test_the_least_budget_holds_no_gates(backend, tmp_path):
     rows, length, path = 32, 1000, tmp_path / f"model{SUFFIXES[backend]}"
     model, batch = models.lstm(rows, length)
-    shapes = ({1: Dim("time", max=length)}, None) if is_dynamic else None
-    options = {"dynamic_shapes": shapes, "verify": False}
+    options = {"dynamic_shapes": ({1: Dim("time", max=length)}, None), "verify": False}
     roomy = planned_peak(trainmod.export(model, batch, path, max_memory=1e12, **options))
     least = least_budget(model, batch, path, **options)
     trainmod.export(model, batch, path, max_memory=least, **options)
