@@ -38,13 +38,23 @@ def lower_graph(
     """Write `graph`. It takes the batch, `own_state`, and any other state that it reads."""
     graph = prepared(graph, in_order=in_order)
     b = Builder(names, method.symbol_sources())
-    outputs = b.outputs(graph.results, lower_values(b, graph, {}))
+    lowered = lower_values(b, graph, {})
+    outputs = b.outputs(graph.results, lowered)
     read = [value["name"] for value in graph if value.op is prims.STATE]
     ports = [_value_info(x["name"], x.shape, x.dtype) for x in method.inputs]
     for fqn in dict.fromkeys([*own_state, *read]):
         ports.append(_value_info(fqn, state[fqn].shape, state[fqn].dtype))
     results = [_value_info(name, output_shape(x, name), x.dtype) for name, x in outputs.items()]
-    return onnx.helper.make_graph(b.nodes, title, ports, results)
+    # With its shape, a session can compute one of these straight into a gradient's array.
+    reshaped = dict.fromkeys(x.inputs[0] for x in graph.results if x.op is prims.RESHAPE)
+    known = [
+        _value_info(lowered[x], x.shape, x.dtype)
+        for x in reshaped
+        if x.op in (prims.MATMUL, prims.ADD, prims.TRANSPOSE)
+        and dims.is_static(*x.shape)
+        and lowered[x] not in outputs
+    ]
+    return onnx.helper.make_graph(b.nodes, title, ports, results, value_info=known)
 
 
 def prepared(graph: Graph, *, in_order: bool) -> Graph:
