@@ -19,7 +19,7 @@ from trainmod.arrays import Array
 from trainmod.backends.heap import trim_heap
 from trainmod.backends.onnxruntime import opening, shared_arena
 from trainmod.backends.onnxruntime.binding import Binding, cpu_binding
-from trainmod.backends.onnxruntime.cutting import CutGraph, Segment, cut  # noqa: F401
+from trainmod.backends.onnxruntime.cutting import CutGraph, Segment
 from trainmod.backends.onnxruntime.format import edit
 from trainmod.backends.onnxruntime.format.proto import ModelProto, TensorProto
 from trainmod.backends.onnxruntime.parking import Parking, Spaces
@@ -69,8 +69,7 @@ class Chain:
         manifest: Manifest,
         options: LoadOptions,
         settings: Callable[[], Any],
-        gradients: Mapping[str, Array] = {},
-        stays: bool = False,
+        gradients: Mapping[str, Array],
     ) -> None:
         """`settings` makes a session's options. A step has `gradients`, by their tensors' names."""
         shared_arena.release()
