@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainmod.backends.executorch.lower import (
+    factors,
     fusion,
     legalize,
     loops,
@@ -20,6 +21,8 @@ def lower(graph: Graph, sizes: Sizes, gradients: range = range(0)) -> Graph:
 
     `gradients` holds the positions of the results that are gradients.
     """
+    if gradients:
+        graph = factors.join_saved_factors(graph)
     graph = stored.expand(graph)
     graph = loops.open_loops(graph)
     graph = legalize.drop_empty_tensors(graph)
