@@ -21,6 +21,7 @@ from trainmod.ir.evaluate import evaluate
 from trainmod.ir.value import Value, constant
 from trainmod.ir.windows import Windows
 from trainmod.passes.convolution_forms import Forms
+from trainmod.passes.target import Target
 
 pytestmark = pytest.mark.once_a_lowering
 thorough = pytest.mark.thorough
@@ -100,8 +101,10 @@ def test_forms_are_chosen_by_shapes_and_neighbours(name):
     traced = TorchFrontEnd(build(), example_inputs=(torch.randn(shape),)).trace()
     graph = traced.methods["forward"].graphs.training
     varying = graph.dependents(prims.STATE, prims.INPUT)
-    forms = Forms(graph, varying, small_products=True)
+    forms = Forms(graph, varying, Target(channels_last=True, small_products=True))
     assert [forms.of(x) for x in graph if x.op is prims.CONV and x.inputs[1] in varying] == expected
+    forms = Forms(graph, varying, Target(channels_last=True, small_products=True, has_budget=True))
+    assert {forms.of(x) for x in graph if x.op is prims.CONV} == {direct}
 
 
 def test_a_pool_gathers_and_selects_nothing_after_a_convolution_in_tiles():

@@ -1,5 +1,7 @@
 """Each rewrite keeps a graph's values, and has the effect that it is there for."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,7 @@ from trainmod.passes.schedule_masks_early import schedule_masks_early
 from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
+from trainmod.passes.target import Target
 
 IMAGE = given("image", 2, 3, 6, 6)
 
@@ -136,7 +139,8 @@ def test_image_operators_can_have_their_channels_last():
 def test_only_what_training_changes_is_expanded():
     kept = window(prims.MAX_POOL, window(prims.CONV, IMAGE, frozen(4, 3, 2, 2)))
     pooled = window(prims.MAX_POOL, window(prims.CONV, kept, weight("w", 5, 4, 2, 2)))
-    graph = rewritten(expand_image_operators, pooled, unpooled(given("g", *pooled.shape), pooled))
+    expand = functools.partial(expand_image_operators, target=Target(channels_last=False))
+    graph = rewritten(expand, pooled, unpooled(given("g", *pooled.shape), pooled))
     assert kinds(graph)["conv"] == kinds(graph)["max_pool"] == 1
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from trainmod.ir.graph import Graph
 from trainmod.passes.absorb_scale_and_shift import absorb_scale_and_shift
@@ -32,22 +31,11 @@ from trainmod.passes.simplify import simplify
 from trainmod.passes.sink_reshapes import sink_reshapes
 from trainmod.passes.sink_transposes import sink_transposes
 from trainmod.passes.stage_long_sums import stage_long_sums
+from trainmod.passes.target import Target
 from trainmod.passes.tile_batches import tile_batches
 from trainmod.passes.unroll_loops import unroll_loops
 
-
-@dataclass(frozen=True)
-class Target:
-    """What the passes need to know of a runtime."""
-
-    # The layout that its convolutions with constant weights want.
-    channels_last: bool
-    # Whether it is quick at a batch of many tiny matrix products.
-    small_products: bool = False
-    # Whether comparing floats takes it longer than a few steps of arithmetic do.
-    slow_comparisons: bool = False
-    # Whether the planner is to fit a budget, for which it tiles in its own way.
-    has_budget: bool = False
+__all__ = ["Target", "optimise", "optimise_for_inference"]
 
 
 def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
@@ -64,12 +52,8 @@ def optimise(graphs: Sequence[Graph], target: Target) -> list[Graph]:
         pool_first,
     ]
     if not target.has_budget:
-        early.append(tile_batches)
-    masks = {"slow_comparisons": target.slow_comparisons}
-    early += [
-        functools.partial(multiply_by_masks, **masks),
-        functools.partial(expand_image_operators, small_products=target.small_products, **masks),
-    ]
+        early += [tile_batches, functools.partial(multiply_by_masks, target=target)]
+    early.append(functools.partial(expand_image_operators, target=target))
     if target.channels_last:
         early.append(prefer_channels_last)
     late = [

@@ -13,6 +13,7 @@ from trainmod.ir.convolution.gradients import WEIGHT_GRADIENT
 from trainmod.ir.graph import Graph
 from trainmod.ir.value import Value
 from trainmod.ir.windows import Windows, before_elementwise
+from trainmod.passes.target import Target
 
 # With fewer pixels in the batch, Winograd's transforms of the weight take longer than they save.
 _LEAST_PIXELS = 256
@@ -104,8 +105,8 @@ class Forms:
     A gradient's second operand is one of the convolution's, and stands for it in the sets here.
     """
 
-    def __init__(self, graph: Graph, varying: Set[Value], *, small_products: bool) -> None:
-        self._small_products = small_products
+    def __init__(self, graph: Graph, varying: Set[Value], target: Target) -> None:
+        self._target = target
         self._pooled: set[Value] = set()
         self._beside_planes: set[Value] = set()
         trained = {x for x in graph if x.op is prims.CONV and x.inputs[1] in varying}
@@ -122,11 +123,11 @@ class Forms:
                 self._beside_planes.update(first.inputs)
 
     def _is_planar(self, layer: _Layer | None) -> bool:
-        return self._small_products and layer is not None and layer.suits_planes
+        return self._target.small_products and layer is not None and layer.suits_planes
 
     def of(self, value: Value) -> Form:
         layer, operand = _Layer.of(value), value.inputs[1]
-        if layer is None:
+        if layer is None or self._target.has_budget:
             return direct
         is_pointwise = layer.windows.is_pointwise and layer.groups == 1
         if self._is_planar(layer) or (is_pointwise and operand in self._beside_planes):

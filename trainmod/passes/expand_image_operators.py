@@ -16,25 +16,21 @@ from trainmod.ir.windows import Windows, as_one_image, lies_by_pixel
 from trainmod.passes.checked import graph_pass, has_channels_first
 from trainmod.passes.convolution_forms import Forms, windows_of
 from trainmod.passes.finite_gradients import finite_gradients
+from trainmod.passes.target import Target
 
 _GRADIENTS = (prims.MAX_POOL_GRADIENT, INPUT_GRADIENT, WEIGHT_GRADIENT)
 _IMAGE_OPERATORS = (prims.CONV, prims.MAX_POOL, *_GRADIENTS)
 
 
 @graph_pass(requires=[has_channels_first], removes=_GRADIENTS)
-def expand_image_operators(
-    graph: Graph, small_products: bool = False, slow_comparisons: bool = False
-) -> Graph:
-    """Write each trained convolution, max pool and their gradients as gathers and products.
-
-    The options are those of `Target`.
-    """
+def expand_image_operators(graph: Graph, target: Target) -> Graph:
+    """Write each trained convolution, max pool and their gradients as gathers and products."""
     if not any(value.op in _IMAGE_OPERATORS for value in graph):
         return graph
     trained = graph.dependents(prims.STATE)
     varying = graph.dependents(prims.INPUT, prims.STATE, prims.SIZE, prims.ARANGE)
-    finite = finite_gradients(graph)
-    form_of = Forms(graph, varying, small_products=small_products).of
+    finite = set() if target.has_budget else finite_gradients(graph)
+    form_of = Forms(graph, varying, target).of
 
     def rule(new: Value, old: Value) -> Value | None:
         match new:
@@ -51,9 +47,7 @@ def expand_image_operators(
                 return ops.reshape(pooling.maximum(source, windows_of(new)), new.shape)
             case Value(prims.MAX_POOL_GRADIENT, [gradient, x], window):
                 windows = Windows(x.shape[2:], gradient.shape[2:], **window)
-                divide = (
-                    _divider(old, windows, slow_comparisons) if old in finite else pooling.exactly
-                )
+                divide = _divider(old, windows, target) if old in finite else pooling.exactly
                 if lies_by_pixel(x):
                     gradient, x = as_one_image(gradient), as_one_image(x)
                 return ops.reshape(
@@ -64,9 +58,9 @@ def expand_image_operators(
     return graph.rewrite(rule)
 
 
-def _divider(spread: Value, windows: Windows, slow_comparisons: bool) -> pooling.Divider:
+def _divider(spread: Value, windows: Windows, target: Target) -> pooling.Divider:
     """The quickest way to divide a max pool's gradient among its taps, if that is finite."""
-    if not slow_comparisons:
+    if not target.slow_comparisons:
         return pooling.by_comparison
     is_unmasked = spread.inputs[1].op is prims.CONV and not windows.sources().reads_padding
     return pooling.by_difference if is_unmasked else pooling.by_guarded_difference

@@ -11,14 +11,12 @@ from trainmod.ir.pooling import is_positive
 from trainmod.ir.value import FLOAT, Value
 from trainmod.passes.checked import graph_pass
 from trainmod.passes.finite_gradients import finite_gradients
+from trainmod.passes.target import Target
 
 
 @graph_pass()
-def multiply_by_masks(graph: Graph, slow_comparisons: bool = False) -> Graph:
-    """Rewrite `where(shut, 0, gradient)` as `gradient * mask`, for a ReLU or a ReLU6.
-
-    With `slow_comparisons`, the mask is made by arithmetic.
-    """
+def multiply_by_masks(graph: Graph, target: Target) -> Graph:
+    """Rewrite `where(shut, 0, gradient)` as `gradient * mask`, for a ReLU or a ReLU6."""
     if not any(x.op is prims.WHERE and _open_range(x.inputs[0]) for x in graph):
         return graph
     finite = finite_gradients(graph)
@@ -30,7 +28,7 @@ def multiply_by_masks(graph: Graph, slow_comparisons: bool = False) -> Graph:
         if (found := _open_range(shut)) is None:
             return None
         x, high = found
-        if slow_comparisons:
+        if target.slow_comparisons:
             return gradient * is_positive(x if high == math.inf else x * (high - x))
         return gradient * ops.cast(x > 0.0 if high == math.inf else (x > 0.0) & (x < high), FLOAT)
 
