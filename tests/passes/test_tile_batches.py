@@ -37,6 +37,7 @@ def layers(*between, width=3):
 MODELS = {
     "plain": (lambda: Classifier(*layers()), 8),
     "batch norm": (lambda: Classifier(*layers(nn.BatchNorm2d(4))), 8),
+    "batch norms": (lambda: Stack(*layers(nn.BatchNorm2d(4))[:5], nn.BatchNorm2d(4)), 2),
     "dropout": (lambda: Classifier(*layers(nn.Dropout(0.5), nn.GroupNorm(2, 4))), 8),
     "a loss across the batch": (lambda: Contrastive(*layers(width=14)), 8),
     "a heavy layer": (lambda: Stack(*layers()[:3], nn.Conv2d(4, 64, 4)), 5),

@@ -1,7 +1,7 @@
 """Train on a large batch of images a few at a time, so that what a layer makes stays in the cache.
 
 Nothing is computed twice. Each tile goes as far as it can before the next one starts: through both
-passes, unless something such as a batch norm needs them all. Only the rounding of sums changes.
+passes, unless something such as a heavy head needs them all. Only the rounding of sums changes.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _TILE = 5 << 17
 _LEAST_TILES = 3
 # Each tile repeats the graph, in the file and in every pass.
 _MOST_VALUES = 2500
+# One for each pass. With more, as for batch norms, images leave the cache between them anyway.
+_MOST_ROUNDS = 2
 _PRODUCTS = (prims.MATMUL, prims.CONV, INPUT_GRADIENT, WEIGHT_GRADIENT)
 _SUMS = (prims.MATMUL, prims.SUM, prims.MEAN, WEIGHT_GRADIENT)
 
@@ -45,6 +47,8 @@ def tile_batches(graph: Graph, entries: int = _TILE) -> Graph:
     tiler = _Tiler(batch, Sizes({}).tiles(batch, dims.ceil_div(batch, count)))
     for value in graph:
         tiler.add(value)
+    if tiler.rounds_with_products() > _MOST_ROUNDS:
+        return graph
     return Graph.of([tiler.whole(x) for x in graph.results], tiler.order())
 
 
@@ -97,6 +101,9 @@ class _Tiler:
             assert split
             self._wholes[value] = join(self._parts[value, split], split, self._tiles, value.shape)
         return self._wholes[value]
+
+    def rounds_with_products(self) -> int:
+        return len({self._rounds[x] for x in self._tiled if x.op in _PRODUCTS})
 
     def order(self) -> list[Value]:
         return sorted(self._turns, key=self._turns.__getitem__)
