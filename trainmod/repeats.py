@@ -36,7 +36,8 @@ def find_repeats(items: Iterable[Hashable]) -> list[Repeat]:
     """The few stretches of `items` that repeat the most. They are in order, and do not overlap."""
     numbers: dict[Hashable, int] = {}
     codes = np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int32)
-    found, candidates = [], {(0, len(codes)): _longest(codes, 0, len(codes))}
+    found: list[Repeat] = []
+    candidates = {(0, len(codes)): _longest(codes, 0, len(codes))}
     while len(found) < _MOST_REPEATS:
         start, stop = max(candidates, key=lambda gap: candidates[gap].saved)
         best = candidates.pop((start, stop))

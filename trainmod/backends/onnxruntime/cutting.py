@@ -54,7 +54,8 @@ def cut(
     found = [x for group in groups for x in _segments(program, model, nodes, group, inputs)]
     read = {tensor for segment in found for tensor in segment.inputs.values()}
     fed = {name: x for name, x in (program.state | constants).items() if name in read}
-    dtypes = {name: str(x.dtype) for name, x in (*fed.items(), *inputs.items())}
+    dtypes = {name: array.dtype.name for name, array in fed.items()}
+    dtypes |= {name: port.dtype for name, port in inputs.items()}
     return CutGraph(sorted(found, key=lambda x: x.start), dtypes, set(outputs)), fed
 
 
