@@ -12,7 +12,7 @@ import numpy as np
 from trainmod import extents
 from trainmod.arrays import Array, aligned_zeros
 from trainmod.backends.heap import trim_heap
-from trainmod.backends.onnxruntime import chain, cutting, errors, opening, process
+from trainmod.backends.onnxruntime import chain, copies, cutting, errors, opening, process
 from trainmod.backends.onnxruntime.binding import Binding, DirectBinding, cpu_binding
 from trainmod.backends.onnxruntime.foreign.guards import GUARD
 from trainmod.backends.onnxruntime.format import edit
@@ -73,6 +73,9 @@ class BoundSession:
                 threads = options.threads or usable_cores()
                 filled = share_by_rows(model, runnable.gradients.values(), filled, threads)
                 multiply_in_panels(model, program)
+                copies.fuse_transposes(model, results)
+                filled = copies.fill_before_reshapes(model, filled, outputs)
+                results = [*outputs, *filled]
             data, fed = opening.serialized(program, model, needed, declared, results)
             del model
             self.session = opening.open_session(data, options, settings())
