@@ -13,6 +13,7 @@ import trainmod
 from tests.exporter import agreement
 from trainmod import compiler
 from trainmod.ir import dims
+from trainmod.passes.expose_rows import note_row_gradients
 from trainmod.passes.tiling import tile
 
 
@@ -28,7 +29,7 @@ def load_tiled(model, batch, folder, backend, limit, **options):
         after = [tile(graph, limit, bounds) for graph in before]
         largest.extend(largest_value(graphs, bounds) for graphs in (before, after))
         method = dataclasses.replace(method, training=after[0], evaluation=after[1])
-        return dataclasses.replace(program, methods={"forward": method})
+        return note_row_gradients(dataclasses.replace(program, methods={"forward": method}))
 
     with mock.patch.object(compiler, "compile_program", compile_and_tile):
         path = agreement.export(model, batch, folder, backend, verify=False, **options)
