@@ -187,3 +187,28 @@ def test_packed_sequences_need_no_bound(tmp_path, short_blocks):
     model, shapes = Packed(), ({0: Dim("time")}, None)
     path = export(model, batch(5, 2, 4), tmp_path, dynamic_shapes=shapes, verify=False)
     assert_right(model, path, batch(1, 1, 1), batch(3, 17, 8))
+
+
+class Fading(nn.Module):
+    """Each step passes 0.62 of the cell's gradient back, and no other."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 2).requires_grad_(False)
+        for weight in self.lstm.parameters():
+            weight.zero_()
+        self.lstm.bias_hh_l0.fill_(0.5)
+        self.first = nn.Parameter(torch.ones(1, 1, 2))
+
+    def forward(self, x):
+        return self.lstm(x, (torch.zeros_like(self.first), self.first))[1][1].sum()
+
+
+@pytest.mark.once_a_lowering
+def test_a_fading_gradient_is_kept_until_it_nears_the_denormals(backend, tmp_path):
+    shapes = [{0: Dim("length", max=300)}]
+    path = export(Fading(), (torch.ones(5, 1, 1),), tmp_path, backend, dynamic_shapes=shapes)
+    with trainmod.load(path) as module:
+        for length, expected in ((100, torch.tensor(0.5).sigmoid().item() ** 100), (300, 0)):
+            module.execute_forward_backward("forward", (torch.ones(length, 1, 1),))
+            np.testing.assert_allclose(module.named_gradients()["first"], expected, rtol=1e-3)

@@ -22,6 +22,8 @@ from trainmod.frontends.torch.operators.composites.loops import Tensors, scan
 _JOINED_FROM = 64
 # Fewer examples than this leave too much of a product's vectors empty.
 _COLUMNS_FROM = 16
+# A gradient below this is dropped, in a loop of so many steps that it could fade that far.
+_FADED, _FADES_FROM = 2.0**-100, 128
 
 
 class Run(NamedTuple):
@@ -173,11 +175,13 @@ def _gradients(
     pairs = zip(first, gradients[parts:], strict=True)
     d_last = [torch.zeros_like(part) if d is None else d for part, d in pairs]
     totals = {i: torch.zeros_like(weight) for i, weight in enumerate(w) if weight is not None}
+    may_fade = not isinstance(x.shape[0], int) or x.shape[0] >= _FADES_FROM
 
     def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
         given, (entry, *kept) = dict(zip(d_steps, entries, strict=False)), entries[len(d_steps) :]
         d_state = [_plus(d, given.get(i)) for i, d in enumerate(state[:parts])]
-        d_old, d_entry, terms = layer.step_back(w, d_state, entry, kept)
+        (*d_old, d_carried), d_entry, terms = layer.step_back(w, d_state, entry, kept)
+        d_old.append(_unless_faded(d_carried) if may_fade else d_carried)
         sums = [_plus(total, terms[i]) for i, total in zip(totals, state[parts:], strict=True)]
         return [*d_old, *sums], [d_entry]
 
@@ -185,6 +189,11 @@ def _gradients(
     last, (d_x,) = scan(step, state, sequences, reverse=not layer.reverse)
     d_weights = dict(zip(totals, last[parts:], strict=True))
     return d_x, *map(d_weights.get, range(len(w))), *last[:parts]
+
+
+def _unless_faded(gradient: Tensor) -> Tensor:
+    """A gate above a half keeps the least denormal for ever, and those slow Intel's processors."""
+    return gradient - gradient.clamp(-_FADED, _FADED)
 
 
 def _derived_gradients(
