@@ -34,7 +34,7 @@ class Export:
 
 
 EXPORTS = (
-    Export("qwen_lora", "onnxruntime", ".onnx", budget=222, target=200),
+    Export("qwen_lora", "onnxruntime", ".onnx", budget=182, target=200),
     Export("qwen_lora", "executorch", ".pte", budget=370, target=400),
     Export("smollm_long", "onnxruntime", ".onnx", budget=230, target=250),
     Export("smollm_long", "executorch", ".pte", budget=370, target=400),
