@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +25,8 @@ from trainmod.module.signature import split_step
 from trainmod.passes.avoid_empty_operands import avoid_empty_operands
 from trainmod.passes.block_loops import block_loops
 from trainmod.passes.expose_rows import note_row_gradients
-from trainmod.passes.skipping import skip_unneeded
+from trainmod.passes.skipping import skip_before_planning, skip_unneeded
+from trainmod.planner import MemoryModel
 from trainmod.planner.programs import plan_program
 
 
@@ -59,10 +61,19 @@ def compile_program(
     )
     progress.report("planning memory")
     program = Program(manifest, methods, traced.state)
-    program = plan_program(program, backend.memory_model(), max_memory, reserved)
-    if max_memory is None:  # a budget is kept only at the sizes that were planned
-        program = skip_unneeded(program)
-    return note_row_gradients(program)
+    return note_row_gradients(_planned(program, backend.memory_model(), max_memory, reserved))
+
+
+def _planned(
+    program: Program, model: MemoryModel, max_memory: int | None, reserved: int
+) -> Program:
+    """`program` with its plan, and with no work on padding unless that leaves too little room."""
+    if max_memory is None:
+        return skip_unneeded(plan_program(program, model, None, reserved))
+    if (skipping := skip_before_planning(program)) is not program:
+        with contextlib.suppress(ExportError):
+            return plan_program(skipping, model, max_memory, reserved)
+    return plan_program(program, model, max_memory, reserved)
 
 
 def _optimise(methods: Mapping[str, TracedMethod], target: passes.Target) -> dict[str, JointMethod]:

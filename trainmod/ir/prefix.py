@@ -1,10 +1,11 @@
-"""The one primitive whose size a run finds for itself. Only the last pass makes it.
+"""The one primitive whose size a run finds for itself. Only `passes/skipping` makes it.
 
 A size that depends on values in the user's model is padded to its bound instead: see `counts`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from trainmod.ir import dims
@@ -46,3 +47,9 @@ def at_most(size: Dim) -> Dim:
     if isinstance(size, int):
         return size
     return dims.dim(size.xreplace({x: x.most for x in size.free_symbols if isinstance(x, Length)}))
+
+
+def with_lengths(bounds: dims.Bounds, values: Iterable[Value]) -> dims.Bounds:
+    """`bounds`, and those of the lengths of the prefixes among `values`."""
+    lengths = [x["length"] for x in values if x.op is PREFIX]
+    return {**bounds, **{x.name: (1, dims.upper_bound(at_most(x), bounds)) for x in lengths}}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from trainmod.ir.prefix import with_lengths
 from trainmod.ir.program import JointMethod, Program
 from trainmod.module.manifest import MethodManifest
 from trainmod.module.signature import JointTables
@@ -43,13 +44,18 @@ def plan_program(
 def _jobs(method: JointMethod, described: MethodManifest) -> Iterator[Job]:
     inputs, bounds = method.inputs, described.symbols
     if described.trains:
-        gradients = JointTables.of(described).gradient_range
-        yield Job(inputs=inputs, graph=method.training, bounds=bounds, trains=True, kept=gradients)
+        yield Job(
+            inputs=inputs,
+            graph=method.training,
+            bounds=with_lengths(bounds, method.training),
+            trains=True,
+            kept=JointTables.of(described).gradient_range,
+        )
     predicts_part = 0 < len(described.inference_outputs) < len(described.eval_outputs)
     yield Job(
         inputs=inputs,
         graph=method.evaluation,
-        bounds=bounds,
+        bounds=with_lengths(bounds, method.evaluation),
         copies=2 if predicts_part else 1,
         is_occasional=described.trains,
     )

@@ -45,29 +45,43 @@ _EXPECTED = 0.25
 
 def skip_unneeded(program: Program) -> Program:
     """`program`, with no work on padding and ignored tokens in the methods that have a loss."""
-    methods = dict(program.methods)
+    return _skipping(program, cuts_attention=True)
+
+
+def skip_before_planning(program: Program) -> Program:
+    """The same but for attention, which the planner's tiles cut best at its whole length."""
+    return _skipping(program, cuts_attention=False)
+
+
+def _skipping(program: Program, *, cuts_attention: bool) -> Program:
+    changed = {}
     for name, described in program.manifest.methods.items():
         if described.trains:
-            graphs, bounds = methods[name], described.symbols
-            training = skip_rows(graphs.training, bounds, is_whole=True)
-            evaluation = skip_rows(graphs.evaluation, bounds, is_whole=False)
-            training, evaluation = map(halve_causal_attention, (training, evaluation))
-            methods[name] = JointMethod(graphs.inputs, training, evaluation)
-    return dataclasses.replace(program, methods=methods)
+            method = program.methods[name]
+            skip = functools.partial(skip_rows, cuts_attention=cuts_attention)
+            training = skip(method.training, described.symbols, is_whole=True)
+            evaluation = skip(method.evaluation, described.symbols, is_whole=False)
+            if cuts_attention:
+                training, evaluation = map(halve_causal_attention, (training, evaluation))
+            if training is not method.training or evaluation is not method.evaluation:
+                changed[name] = JointMethod(method.inputs, training, evaluation)
+    methods = {**program.methods, **changed}
+    return dataclasses.replace(program, methods=methods) if changed else program
 
 
 @graph_pass(requires=[has_no_placeholders])
-def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool) -> Graph:
+def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool, cuts_attention: bool) -> Graph:
     """Compute products, and the row-wise work around them, only for the rows that matter.
 
     Unless the graph `is_whole`, a result may be asked for alone, and is given no new input to
     need. The rounding of sums changes, and a NaN or an infinity in a row that is left out may not
-    spread. No other pass may follow, as this one adds sizes that have no bounds.
+    spread. It adds sizes that `bounds` lacks, which a later pass needs `prefix.with_lengths` for.
     """
     if any(least == 0 for least, _ in bounds.values()):
         return graph
     reads = [_inputs_of(*graph.results)] if is_whole else map(_inputs_of, graph.results)
-    search = _Search(graph, Sources(graph, frozenset.intersection(*reads)), bounds)
+    left_whole = long_causal_softmaxes(graph) if cuts_attention else set(_softmaxes(graph))
+    search = _Search(graph, Sources(graph, frozenset.intersection(*reads)), bounds, left_whole)
     while (packed := search.attempt()) is None:
         pass
     return packed
@@ -76,12 +90,14 @@ def skip_rows(graph: Graph, bounds: dims.Bounds, *, is_whole: bool) -> Graph:
 class _Search:
     """Rewrites a graph again and again, each time without the choices that did not pay."""
 
-    def __init__(self, graph: Graph, sources: Sources, bounds: dims.Bounds) -> None:
+    def __init__(
+        self, graph: Graph, sources: Sources, bounds: dims.Bounds, left_whole: set[Value]
+    ) -> None:
         self._graph, self._sources, self._facts = graph, sources, Facts(graph, sources)
         self._samples = Samples(bounds)
         self._names = (f"rows {number}" for number in itertools.count())
         self._refused: set[Rows] = set()
-        self._left_whole = long_causal_softmaxes(graph)
+        self._left_whole = left_whole
         self._indices = functools.cache(self._new_indices)
         self._length = functools.cache(self._new_length)
         self._is_possible = functools.cache(self._lines_up)
@@ -94,7 +110,7 @@ class _Search:
         lengths = lengths_by_value(graph, facts, regions, self._length, self._left_whole)
         packer = Packer(facts, regions, self._indices, lengths)
         packed = packer.rewrite(graph)
-        if _softmaxes(packed) > _softmaxes(graph):  # something else reads one whole
+        if len(_softmaxes(packed)) > len(_softmaxes(graph)):  # something else reads one whole
             self._left_whole.update(lengths)
             return None
         work: Counter[Rows] = Counter()
@@ -127,8 +143,8 @@ class _Search:
         return length_of(rows, self._indices(rows), whole, next(self._names))
 
 
-def _softmaxes(graph: Graph) -> int:
-    return sum(value.op is prims.SOFTMAX for value in graph)
+def _softmaxes(graph: Graph) -> list[Value]:
+    return [value for value in graph if value.op is prims.SOFTMAX]
 
 
 def _pays(share: float | None, work: int, moves: int, total: int) -> bool:
