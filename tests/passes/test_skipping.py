@@ -206,7 +206,7 @@ class Head(nn.Module):
     ("classes", "rows", "max_memory", "skips"),
     [
         (4096, 64, None, True),
-        (4096, 64, 10**9, False),
+        (4096, 64, 10**9, True),
         (4096, 2, None, False),
         (10, 4096, None, False),
     ],
