@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.formatting import number, table
+from benchmarks.formatting import table
 from benchmarks.lab import Lab, say
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,27 +57,20 @@ def measure(folder: str, mode: str) -> dict[str, float]:
     batches, path = [(tokens,) for tokens in passages()], Path(folder, f"{mode}.onnx")
     held_out, training = batches[:HELD_OUT], batches[HELD_OUT:]
     export(path, mode, *held_out[0])
-    losses, gradients, seconds = [], [], []
+    losses, gradients = [], []
     with trainmod.load(path) as module:
         for batch in held_out:
             losses.append(float(module.execute_forward_backward("forward", batch)[0]))
             gradients.append(np.concatenate([x.ravel() for x in module.named_gradients().values()]))
         optimizer = trainmod.optim.AdamW(module.named_parameters(), lr=1e-3)
         for batch in training:
-            start = time.perf_counter()
             module.execute_forward_backward("forward", batch)
             optimizer.step(module.named_gradients())
-            seconds.append(time.perf_counter() - start)
         tuned = [float(module.evaluate("forward", batch)[0]) for batch in held_out]
     np.save(Path(folder, mode), gradients)
     size = path.stat().st_size / 1e6
     path.unlink()
-    return {
-        "size": size,
-        "loss": statistics.mean(losses),
-        "tuned": statistics.mean(tuned),
-        "seconds": statistics.median(seconds),
-    }
+    return {"size": size, "loss": statistics.mean(losses), "tuned": statistics.mean(tuned)}
 
 
 def report(folder: Path, results: dict[str, dict[str, float]]) -> str:
@@ -91,11 +83,9 @@ def report(folder: Path, results: dict[str, dict[str, float]]) -> str:
         loss, tuned = (
             f"{found[k]:.3f} ({found[k] / exact[k] - 1:+.1%})" for k in ("loss", "tuned")
         )
-        size, seconds = f"{found['size']:.0f}", number(found["seconds"])
-        rows.append(
-            [mode, size, loss, f"{cosines.mean():.3f} ({cosines.min():.3f})", tuned, seconds]
-        )
-    header = ["weights", "file, MB", "loss", "cosine (least)", "loss after tuning", "step, s"]
+        cosine = f"{cosines.mean():.3f} ({cosines.min():.3f})"
+        rows.append([mode, f"{found['size']:.0f}", loss, cosine, tuned])
+    header = ["weights", "file, MB", "loss", "cosine (least)", "loss after tuning"]
     return table(header, rows, text_columns=1)
 
 
