@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import statistics
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from benchmarks.formatting import number, table
@@ -21,16 +22,25 @@ EXPORTS = (
     ("executorch", "none"),
     ("executorch", "int8"),
 )
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 _CODE = "benchmarks.contenders.generation"
 _TRANSFORMERS = "Transformers `generate`, float32"
 _LLAMA = "llama.cpp, Q8_0"
 
 
 def _downloaded() -> str:
-    """The model's folder, as workers may not use the network."""
-    from huggingface_hub import snapshot_download
+    """The model's folder, as workers may not use the network. A mirror may not list its files."""
+    from huggingface_hub import hf_hub_download
 
-    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    paths = [hf_hub_download(MODEL, name) for name in _FILES]
+    return str(Path(paths[0]).parent)
 
 
 def run(lab: Lab, model: str | None = None) -> str:
