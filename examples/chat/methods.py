@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import trainmod
 
+EXAMPLE_PAST = 4
+
 
 class Loss(nn.Module):
     """Returns the loss alone, so that the logits need never be held whole."""
@@ -54,13 +56,17 @@ def export(
     """
     tokens, decode = torch.tensor([sample[:length]]), Decode(net)
     trained, past = {1: Dim("length", min=2, max=length)}, {2: Dim("past", max=context)}
+    # A new cache would be verified on random keys, among which rounding can change the result.
+    earlier, later = tokens[:, :EXAMPLE_PAST], tokens[:, EXAMPLE_PAST:]
+    with torch.no_grad():
+        caches = [decode(earlier, DynamicCache())["cache"] for _ in range(2)]
     # With a method of its own, one token needs no mask and gets the kernels for a single row.
     trainmod.export(
         {"forward": Loss(net), "prefill": decode, "decode": decode},
         {
             "forward": (tokens, tokens),
-            "prefill": (tokens[:, :PIECE], DynamicCache()),
-            "decode": (tokens[:, :1], DynamicCache()),
+            "prefill": (later[:, :PIECE], caches[0]),
+            "decode": (later[:, :1], caches[1]),
         },
         path,
         inference_methods=("prefill", "decode"),
