@@ -180,8 +180,8 @@ def _gradients(
     def step(state: Tensors, entries: Tensors) -> tuple[Tensors, Tensors]:
         given, (entry, *kept) = dict(zip(d_steps, entries, strict=False)), entries[len(d_steps) :]
         d_state = [_plus(d, given.get(i)) for i, d in enumerate(state[:parts])]
-        (*d_old, d_carried), d_entry, terms = layer.step_back(w, d_state, entry, kept)
-        d_old.append(_unless_faded(d_carried) if may_fade else d_carried)
+        d_old, d_entry, terms = layer.step_back(w, d_state, entry, kept)
+        d_old = [*map(_unless_faded, d_old)] if may_fade else d_old
         sums = [_plus(total, terms[i]) for i, total in zip(totals, state[parts:], strict=True)]
         return [*d_old, *sums], [d_entry]
 
