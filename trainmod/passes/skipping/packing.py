@@ -10,7 +10,7 @@ from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.dims import Shape
 from trainmod.ir.graph import Graph
-from trainmod.ir.value import BOOL, FLOAT, Value
+from trainmod.ir.value import Value
 from trainmod.passes.skipping.facts import Facts
 from trainmod.passes.skipping.regions import Regions
 from trainmod.passes.skipping.rows import Indices, Rows, leading_axes
@@ -45,7 +45,7 @@ class Packer:
         self._whole: dict[Value, Value] = {}
         self._packed: dict[Hashable, Value] = {}
         self._views: dict[Value, _View] = {}
-        self._take = functools.cache(_take)
+        self._take = functools.cache(ops.take)
         self._slice = functools.cache(ops.slice_)
         self._reshape = functools.cache(ops.reshape)
         self._shortener = Shortener(facts, lengths, self._is_given, self._start_of)
@@ -134,7 +134,7 @@ class Packer:
                 packed = self._taken(view, rows)
             else:
                 whole, index = self._source(x, _lead(x, rows) - 1, rows)
-                packed = _take(ops.reshape(whole, (-1, *shape[1:])), index, 0)
+                packed = ops.take(ops.reshape(whole, (-1, *shape[1:])), index, 0)
                 self.moves[packed] = rows
             self._packed[x, rows] = ops.reshape(packed, (*taken.shape, *shape[1:]))
         return self._packed[x, rows]
@@ -144,7 +144,7 @@ class Packer:
         key = x, rows, None
         if key not in self._packed:
             whole, index = self._source(x, 1, rows)
-            self._packed[key] = _take(ops.transpose(whole, (1, 0)), index, 0)
+            self._packed[key] = ops.take(ops.transpose(whole, (1, 0)), index, 0)
             self.moves[self._packed[key]] = rows
         return self._packed[key]
 
@@ -177,19 +177,19 @@ class Packer:
         if view is None or not axes or max(axes) >= lead:
             return cut(self._all_rows(x))
         grid = cut(self._reshape(view.places, x.shape[:lead]))
-        start = _take(view.base, self._reshape(grid, (-1,)), 0)
+        start = ops.take(view.base, self._reshape(grid, (-1,)), 0)
         self.moves[start] = length.rows
         return ops.reshape(start, (*grid.shape, *x.shape[lead:]))
 
     def _taken(self, view: _View, rows: Rows) -> Value:
-        packed = _take(view.base, self._take(view.places, self._indices(rows).taken, 0), 0)
+        packed = ops.take(view.base, self._take(view.places, self._indices(rows).taken, 0), 0)
         self.moves[packed] = rows
         return packed
 
     def _all_rows(self, x: Value) -> Value:
         if x not in self._whole:
             base, places, _ = self._views[x]
-            whole = _take(base, places, 0)
+            whole = ops.take(base, places, 0)
             if rows := self._regions.mapped.get(x):
                 self.moves[whole] = rows
             self._whole[x] = ops.reshape(whole, x.shape)
@@ -216,13 +216,6 @@ class Packer:
                 if all(pair == (0, 0) for pair in pads[lead:]):
                     return view._replace(places=ops.reshape(ops.pad(grid, pads[:lead]), (-1,)))
         return None
-
-
-def _take(x: Value, index: Value, axis: int) -> Value:
-    # ONNX Runtime's WebGPU kernel gathers booleans four at a time, and reads past the last index.
-    if x.dtype == BOOL:
-        return ops.cast(ops.take(ops.cast(x, FLOAT), index, axis), BOOL)
-    return ops.take(x, index, axis)
 
 
 def _lead(x: Value, rows: Rows) -> int:

@@ -128,6 +128,9 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             return b.prefix(x, count, value["length"].name)
         case prims.CHECK, [index]:
             return _check(b, index, value["size"])
+        case prims.TAKE, [x, index] if value.dtype == BOOL:
+            # The WebGPU kernel gathers booleans four at a time, and reads past the last index.
+            return b.cast(b.node("Gather", b.cast(x, FLOAT), index, axis=value["axis"]), BOOL)
         case prims.TAKE, _:
             return b.node("Gather", *inputs, axis=value["axis"])
         case prims.GATHER, _:
