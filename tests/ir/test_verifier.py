@@ -56,6 +56,12 @@ def test_the_graph_is_dumped_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINMOD_DUMP_PASSES", str(tmp_path / "dump"))
     optimise([Graph.of([Y * 1.0])], Target(channels_last=False))
     files = sorted((tmp_path / "dump").iterdir())
-    assert [file.name for file in files[:2]] == ["000-trace.txt", "001-expand_draws.txt"]
-    first_without = next(file for file in files if "mul(" not in file.read_text())
-    assert first_without.name.endswith("-simplify.txt")
+    assert [file.name for file in files[:6]] == [
+        "000-trace.txt",
+        "001-expand_draws.txt",
+        "002-expand_requirements.txt",
+        "003-prune_loops.txt",
+        "004-unroll_loops.txt",
+        "005-simplify.txt",
+    ]
+    assert ["mul(" in file.read_text() for file in files[:6]] == [True] * 5 + [False]
