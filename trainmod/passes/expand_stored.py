@@ -17,7 +17,7 @@ from trainmod.arrays import Array
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph, walk
-from trainmod.ir.stored import ROTATED, Block, StoredMatrix, hadamard
+from trainmod.ir.stored import MIDDLE, ROTATED, Block, StoredMatrix, hadamard
 from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.checked import graph_pass
 
@@ -41,6 +41,10 @@ class Expander:
     def after(self, codes: Value, earlier: Value) -> Value:
         """`codes`, in a form that the runtime cannot expand before it has computed `earlier`."""
         return codes
+
+    def centred(self, codes: Value) -> Value:
+        """Unsigned `codes` as floats, less `MIDDLE`."""
+        return ops.cast(codes, FLOAT) - MIDDLE
 
     def look_up(self, table: Value, codes: Value) -> Value:
         """The row of `table` for each byte of `codes`."""
@@ -126,7 +130,8 @@ class Expander:
         """The tile in the layout of its codes, with no row scales."""
         levels, (count, width) = tile.matrix.levels, tile.codes.shape
         if levels is None:
-            values = ops.cast(tile.codes, FLOAT)
+            is_unsigned = tile.codes.dtype == np.uint8
+            values = self.centred(tile.codes) if is_unsigned else ops.cast(tile.codes, FLOAT)
         else:
             values = self.look_up(ops.constant(_pairs(levels.tobytes())), tile.codes)
             width *= 2

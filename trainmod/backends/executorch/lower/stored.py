@@ -22,6 +22,9 @@ def expand(graph: Graph) -> Graph:
 
 
 class _XnnpackExpander(Expander):
+    def centred(self, codes: Value) -> Value:
+        return Value(own.CENTRED, [codes])
+
     def look_up(self, table: Value, codes: Value) -> Value:
         flat = ops.cast(ops.reshape(codes, (dims.numel(codes.shape),)), FLOAT)
         aligner = ops.constant(_ALIGNER)
