@@ -46,9 +46,9 @@ class Expander:
         """Unsigned `codes` as floats, less `MIDDLE`."""
         return ops.cast(codes, FLOAT) - MIDDLE
 
-    def look_up(self, table: Value, codes: Value) -> Value:
-        """The row of `table` for each byte of `codes`."""
-        return ops.take(table, ops.cast(codes, INT), 0)
+    def look_up(self, levels: Array, codes: Value) -> Value:
+        """The two levels that each byte of `codes` stands for, in any shape."""
+        return ops.take(level_table(levels), ops.cast(codes, INT), 0)
 
     def multiply_tile(
         self, x: Value, matrix: StoredMatrix, block: Block, rows: range, *, transposed: bool
@@ -133,7 +133,7 @@ class Expander:
             is_unsigned = tile.codes.dtype == np.uint8
             values = self.centred(tile.codes) if is_unsigned else ops.cast(tile.codes, FLOAT)
         else:
-            values = self.look_up(ops.constant(_pairs(levels.tobytes())), tile.codes)
+            values = self.look_up(levels, tile.codes)
             width *= 2
         if tile.scales is not None:
             groups = count * tile.scales.shape[1]
@@ -223,6 +223,11 @@ def row_scales(matrix: StoredMatrix, rows: range) -> Value | None:
     return ops.slice_(ops.constant(matrix.row_scales), 0, rows.start, len(rows))
 
 
+def level_table(levels: Array) -> Value:
+    """A row for each byte, of the two `levels` that it stands for."""
+    return ops.constant(_pairs(levels.tobytes()))
+
+
 def _operand(user: Value, x: Value, made: dict[Value, Value]) -> Value:
     """What `user` reads in place of `x`. A product or a lookup reads a matrix as it is stored."""
     reads_as_stored = x.op is prims.STORED and user.op in (prims.MATMUL, prims.TAKE)
@@ -239,5 +244,5 @@ def _transposed(x: Value, swap: bool = True) -> Value:
 
 @functools.cache
 def _pairs(levels: bytes) -> Array:
-    """The two levels that each byte stands for. Every matrix with these levels shares the array."""
+    """Every matrix with these levels shares the array."""
     return np.array(list(itertools.product(np.frombuffer(levels, FLOAT), repeat=2)), FLOAT)

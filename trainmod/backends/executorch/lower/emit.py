@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmod.arrays import Array
+from trainmod.arrays import Array, address
 from trainmod.backends.executorch.format import ours, schema, weight_names
 from trainmod.backends.executorch.format.container import Pte
 from trainmod.backends.executorch.lower import jumps, kernels, loops, memory, xnnpack
@@ -44,7 +44,9 @@ class Store:
             offset += memory.aligned(array.nbytes + 1)
 
     def _block(self, array: Array) -> memoryview:
-        key = array.tobytes() if array.nbytes <= 256 else id(array)
+        """Small arrays share a block if they are equal, and others if they view one memory."""
+        key: Hashable = (address(array), array.nbytes) if array.flags.c_contiguous else id(array)
+        key = array.tobytes() if array.nbytes <= 256 else key
         if key not in self._blocks:
             self._blocks[key] = array, _bytes_of(array)
         return self._blocks[key][1]
@@ -250,7 +252,7 @@ def choose_calls(steps: Sequence[Value], sizes: Sizes) -> dict[Value, Node | Ker
 def delegate_identity(node: Node, value: Value) -> Hashable:
     """What two calls must have in common, besides their weights, to share one delegate."""
     types = tuple((x.shape, x.dtype) for x in (*node.operands, *node.weights, value))
-    return node.kind, *node.fields.items(), node.bounds, node.on_bits, types
+    return node.kind, *node.fields.items(), node.bounds, node.on_bits, node.zero_point, types
 
 
 def _computes(value: Value) -> bool:

@@ -50,7 +50,7 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     is_tiny = dims.is_static(*a.shape, *b.shape) and rows * depth * columns <= _TINY
     if is_tiny and value.rank == 2 and b.op is not prims.CONSTANT:
         return _small_product(_transposed(a) if transpose_a else a, b, transpose_b)
-    is_expanded = b.op in (prims.CAST, own.CENTRED) and b.rank == 2 and sizes.count(b) > _LARGE_TILE
+    is_expanded = _is_expanded(b) and b.rank == 2 and sizes.count(b) > _LARGE_TILE
     if (frozen.is_unpacked(b) or is_expanded) and transpose_b and rows <= _FEW_ROWS:
         return _transposed(_product(b, a, False, not transpose_a))
     if frozen.is_unpacked(b) and sizes.nbytes(b) > _LARGEST_PACKED:
@@ -77,6 +77,14 @@ def _orient(value: Value, sizes: Sizes) -> Value:
     if swapped < 0.8 * as_written:
         return _transposed(_product(b, a, not transpose_b, not transpose_a))
     return _product(a, b, transpose_a, transpose_b)
+
+
+def _is_expanded(x: Value) -> bool:
+    """Whether `x` is codes as floats, or their levels with any scales and offsets."""
+    levels = x
+    while levels.op in (prims.RESHAPE, prims.MUL, prims.ADD):
+        levels = levels.inputs[0]
+    return x.op in (prims.CAST, own.CENTRED) or levels.op is own.LOOKUP
 
 
 def _in_tiles(a: Value, b: Value, transpose_b: bool) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
 from trainmod.backends.onnxruntime.lower import integers
 from trainmod.backends.onnxruntime.lower.raw_node import node
@@ -11,7 +12,7 @@ from trainmod.ir import dims, ops, prefix
 from trainmod.ir.graph import Graph
 from trainmod.ir.stored import MIDDLE, NORMAL_LEVELS, Block, StoredMatrix
 from trainmod.ir.value import FLOAT, INT, Value
-from trainmod.passes.expand_stored import Expander, Tile, expand_stored, row_scales
+from trainmod.passes.expand_stored import Expander, Tile, expand_stored, level_table, row_scales
 
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # So many digits of 7 bits hold all of a float32's precision.
@@ -63,8 +64,9 @@ class _OnnxExpander(Expander):
         inputs = [codes, ops.constant(1, FLOAT), ops.constant(MIDDLE, _UINT8)]
         return node("DequantizeLinear", inputs, codes.shape)
 
-    def look_up(self, table: Value, codes: Value) -> Value:
-        """Gather each column of `table` by itself, as Gather is slow on such short rows."""
+    def look_up(self, levels: Array, codes: Value) -> Value:
+        """Gather each column of the table by itself, as Gather is slow on such short rows."""
+        table = level_table(levels)
         index = ops.cast(ops.reshape(codes, (1, dims.numel(codes.shape))), _INT32)
         index = ops.concat([index] * table.shape[1], 0)
         columns = ops.transpose(table, (1, 0))
