@@ -77,13 +77,6 @@ def test_each_use_of_each_format(backend, tmp_path):
     case.check(results, tmp_path)
 
 
-def test_codes_and_other_bytes_of_one_shape(backend, tmp_path):
-    case = Case(backend)
-    matrix = lay_out(rounding.to_int8(case.random.standard_normal((1, 4096), FLOAT)), LAYER)
-    others = case.integers(0, 256, 1, 4096, dtype=np.uint8)
-    case.check({"others": ops.cast(others, FLOAT), "levels": leaf(matrix)}, tmp_path)
-
-
 def test_executorch_looks_up_a_large_base_two_bytes_at_a_time(tmp_path, monkeypatch):
     case, results, sizes = Case("executorch", {"n": 3}), {}, []
     for name in ("int4 tall", "int4 wide", "int4 table", "grouped nibbles"):

@@ -7,7 +7,6 @@ import pytest
 
 from tests.exporter.graphs import Case
 from trainmod.backends.onnxruntime.lower.graph import prepared
-from trainmod.backends.onnxruntime.lower.integers import DEEPEST
 from trainmod.ir import dims, ops, stored
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
@@ -27,10 +26,6 @@ def matrix(case, rows, columns, *, rotated=False, approximate=False):
 
 def linear(x, weight):
     return ops.matmul(x, weight, transpose_b=True)
-
-
-def kinds(y):
-    return [value.attrs.get("kind") for value in prepared(Graph.of([y]), in_order=False)]
 
 
 def normed(x):
@@ -62,18 +57,6 @@ def test_one_row_keeps_its_precision_and_its_nan(tmp_path):
     case.check(results, tmp_path)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_the_deepest_product_of_extreme_codes_does_not_overflow(rows, tmp_path):
-    case = Case("onnxruntime")
-    signs = np.repeat(np.array([[1], [-1]] * 8, FLOAT), DEEPEST, 1)
-    held = lay_out(rounding.to_int8(signs, rotated=False), Uses(multiplied=True, looked_up=False))
-    weight = Value(prims.STORED, matrix=held, start=0, count=16)
-    near_one = 1 + case.random.random((rows, DEEPEST), FLOAT) / 1000
-    y = linear(case.given(near_one), weight)
-    assert "MatMulIntegerToFloat" in kinds(y)
-    case.check({"y": y}, tmp_path, rtol=2e-6)
-
-
 @pytest.mark.parametrize(("form", "error"), [("rotated", 0.4), ("approximate", 0.01)])
 def test_each_rounded_row_keeps_its_own_scale_and_its_nan(form, error, tmp_path):
     case = Case("onnxruntime")
@@ -82,16 +65,17 @@ def test_each_rounded_row_keeps_its_own_scale_and_its_nan(form, error, tmp_path)
     scales = np.array([[1], [1], [1], [1e30], [1e-30], [1]], FLOAT)
     weight = matrix(case, 20, 64, **{form: True})
     y = linear(case.given(rows * scales), weight)
-    assert "MatMulIntegerToFloat" in kinds(y)
+    graph = prepared(Graph.of([y]), in_order=False)
+    assert "MatMulIntegerToFloat" in [value.attrs.get("kind") for value in graph]
     case.check({"y": y / ops.constant(scales)}, tmp_path, atol=error)
 
 
 @pytest.mark.once_a_lowering
-def test_a_head_of_several_tiles(backend, tmp_path, monkeypatch):
+def test_a_head_with_gaps_between_its_codes(backend, tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "TILE", 1 << 14)
     case = Case(backend)
     head = matrix(case, 4096, 16)
-    assert len([*head["matrix"].tiles(range(4096))]) > 1
+    assert head["matrix"].blocks[0].codes.shape[1] > 4096
     results = {rows: linear(case.floats(rows, 16), head) for rows in (3, 1, 12)}
     results["backward"] = ops.matmul(case.floats(2, 4096) / 64, head)
     results["lookup"] = ops.take(head, case.given([0, 17, 4095]), 0)

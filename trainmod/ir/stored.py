@@ -15,8 +15,6 @@ from trainmod.ir.primitive import FLOAT
 TILE = 1 << 20
 # How many neighbouring columns a rotation mixes.
 ROTATED = 32
-# The code that stands for 0, where each entry is an unsigned byte.
-MIDDLE = 128
 
 # NormalFloat4 (Dettmers et al., 2023): quantiles of a normal distribution, scaled to [-1, 1].
 # ONNX Runtime's MatMulBnb4 has these very numbers built in.
@@ -37,7 +35,7 @@ class Block:
 
     rows: range
     columns: range
-    # int8, float16, or uint8. With `levels`, a byte has two codes, the first in its high half.
+    # int8, float16, or uint8 with two codes in each byte, the first in the high half.
     codes: Array
     # One for each row and group of columns, if the matrix has them.
     scales: Array | None = None
@@ -46,16 +44,15 @@ class Block:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class StoredMatrix:
-    """An entry is `level * scale + offset`.
-
-    Unless `levels` is given, the level is the code, less `MIDDLE` if that is unsigned.
+    """An entry is `level * scale + offset`, where the level is the code unless `levels` is given.
 
     Attributes:
         blocks: They lie either one above the other, or side by side. Their columns may reach past
             the matrix's, to make whole groups.
         levels: What each of 16 codes stands for.
         row_scales: A scale for each row, in place of those for groups.
-        by_columns: Whether the codes are laid out transposed, for the right of an integer product.
+        by_columns: Whether the codes are laid out transposed, as integer products read them.
+            Zeros may then follow each column.
         rotated: Whether the blocks hold the matrix times `hadamard()`, which is its own inverse.
             That spreads an activation's outliers, so products may round the activations too.
         approximate: Whether a product with its transpose may round the activations to 14 bits.
@@ -106,8 +103,6 @@ class StoredMatrix:
         codes = block.codes.T[within] if self.by_columns else block.codes[within]
         if self.levels is None:
             values = codes.astype(FLOAT, order="C")
-            if codes.dtype == np.uint8:
-                values -= MIDDLE
         else:
             byte = np.arange(256)
             values = self.levels[np.stack([byte >> 4, byte & 15], 1)].take(codes, 0)

@@ -17,7 +17,7 @@ from trainmod.arrays import Array
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph, walk
-from trainmod.ir.stored import MIDDLE, ROTATED, Block, StoredMatrix, hadamard
+from trainmod.ir.stored import ROTATED, Block, StoredMatrix, hadamard
 from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.checked import graph_pass
 
@@ -41,10 +41,6 @@ class Expander:
     def after(self, codes: Value, earlier: Value) -> Value:
         """`codes`, in a form that the runtime cannot expand before it has computed `earlier`."""
         return codes
-
-    def centred(self, codes: Value) -> Value:
-        """Unsigned `codes` as floats, less `MIDDLE`."""
-        return ops.cast(codes, FLOAT) - MIDDLE
 
     def look_up(self, levels: Array, codes: Value) -> Value:
         """The two levels that each byte of `codes` stands for, in any shape."""
@@ -130,8 +126,7 @@ class Expander:
         """The tile in the layout of its codes, with no row scales."""
         levels, (count, width) = tile.matrix.levels, tile.codes.shape
         if levels is None:
-            is_unsigned = tile.codes.dtype == np.uint8
-            values = self.centred(tile.codes) if is_unsigned else ops.cast(tile.codes, FLOAT)
+            values = ops.cast(tile.codes, FLOAT)
         else:
             values = self.look_up(levels, tile.codes)
             width *= 2

@@ -252,7 +252,7 @@ def choose_calls(steps: Sequence[Value], sizes: Sizes) -> dict[Value, Node | Ker
 def delegate_identity(node: Node, value: Value) -> Hashable:
     """What two calls must have in common, besides their weights, to share one delegate."""
     types = tuple((x.shape, x.dtype) for x in (*node.operands, *node.weights, value))
-    return node.kind, *node.fields.items(), node.bounds, node.on_bits, node.zero_point, types
+    return node.kind, *node.fields.items(), node.bounds, node.on_bits, types
 
 
 def _computes(value: Value) -> bool:

@@ -23,7 +23,6 @@ from trainmod.backends.executorch.lower.xnnpack import (
 from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
 from trainmod.ir.primitive import DType
-from trainmod.ir.stored import MIDDLE
 from trainmod.ir.value import BOOL, FLOAT, Value
 
 
@@ -142,8 +141,6 @@ def _required_node(value: Value) -> Node | None:
             return Node("MaxPool", (x,), _window(value, value["kernel"]))
         case own.MASK_TO_BOOL, [x]:
             return Node("Convert", (x,))
-        case own.CENTRED, [x]:
-            return Node("Convert", (x,), zero_point=MIDDLE)
         case own.MIDDLE_MEAN, [x]:
             return Node("Mean", (x,), {"flags": KEEP_DIMS})
         case op, operands if op in _BITS_NODES:

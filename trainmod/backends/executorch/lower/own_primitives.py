@@ -118,8 +118,6 @@ RAW_MAXIMUM = Primitive("raw_maximum", [FLOATS, FLOATS], [], broadcast, None)
 RAW_MINIMUM = Primitive("raw_minimum", [FLOATS, FLOATS], [], broadcast, None)
 RAW_MAX_POOL = Primitive("raw_max_pool", [FLOATS], [*_WINDOW, "kernel"], _raw_max_pool, None)
 
-# Unsigned codes as floats, less `MIDDLE`.
-CENTRED = Primitive("centred", [ANY], [], lambda x: TensorType(x.shape, FLOAT), None)
 MASK_TO_BOOL = Primitive("mask_to_bool", [FLOATS], [], lambda x: TensorType(x.shape, BOOL), None)
 ADD_BITS = _on_bits("add_bits")
 SUB_BITS = _on_bits("sub_bits")

@@ -84,7 +84,7 @@ def _is_expanded(x: Value) -> bool:
     levels = x
     while levels.op in (prims.RESHAPE, prims.MUL, prims.ADD):
         levels = levels.inputs[0]
-    return x.op in (prims.CAST, own.CENTRED) or levels.op is own.LOOKUP
+    return x.op is prims.CAST or levels.op is own.LOOKUP
 
 
 def _in_tiles(a: Value, b: Value, transpose_b: bool) -> Value:

@@ -41,9 +41,6 @@ class _XnnpackExpander(Expander):
         super().__init__()
         self._common = common
 
-    def centred(self, codes: Value) -> Value:
-        return Value(own.CENTRED, [codes])
-
     def look_up(self, levels: Array, codes: Value) -> Value:
         count = dims.numel(codes.shape)
         if codes.op is prims.CONSTANT and count % 2 == 0 and levels.tobytes() in self._common:

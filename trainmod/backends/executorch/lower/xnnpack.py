@@ -37,8 +37,6 @@ class Node:
     on_bits: bool = False
     # Whether the result may be written over an operand of its own size.
     in_place: bool = False
-    # The byte that stands for 0.
-    zero_point: int = 0
 
 
 def _flags(index: int, result_id: int) -> int:
@@ -66,7 +64,7 @@ def payload(
         }
         entry: tuple[str, Table] = ("Tensor", tensor)
         if x.dtype.itemsize == 1:  # XNNPACK has bytes only as quantized numbers
-            unit = ("PerTensor", {"scale": 1.0, "zero_point": node.zero_point})
+            unit = ("PerTensor", {"scale": 1.0, "zero_point": 0})
             entry = ("Quantized", {"tensor": tensor, "quantization": unit})
         values.append({"value": entry})
     ids = [index for index in range(len(values)) if index != result_id]
