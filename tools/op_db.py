@@ -38,6 +38,8 @@ from trainmod.module.manifest import RANDOM_STATE
 
 SUFFIXES = {backend.name: backend.suffix or "" for backend in BACKENDS}
 SECONDS_PER_ENTRY = 600
+# These branch on values, so each further sample in one model doubles the ways to trace.
+ONE_SAMPLE_A_MODEL = {"cov"}
 VERDICTS = ("wrong", "refused", "right", "skipped")
 GROUPS = {
     "`nn.functional.*`": r"nn\.functional\.",
@@ -205,7 +207,8 @@ def check(entry, backend, options):
             samples[number] = sample
         except Exception as error:
             verdicts[number] = "skipped", f"PyTorch fails: {error}"
-    if samples and judge(samples.values(), backend)[0] == "right":
+    are_joined = samples and entry.name not in ONE_SAMPLE_A_MODEL
+    if are_joined and judge(samples.values(), backend)[0] == "right":
         verdicts |= dict.fromkeys(samples, ("right", ""))
     else:
         verdicts |= {number: judge([sample], backend) for number, sample in samples.items()}
