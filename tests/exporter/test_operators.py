@@ -164,6 +164,13 @@ def test_an_output_may_be_empty(backend, tmp_path):
         assert module.execute_forward_backward("forward", ())[1].shape == (0, 3)
 
 
+def test_an_empty_index_may_have_another_rank(tmp_path):
+    index = torch.zeros(2, 0, dtype=torch.int64)
+    model = Expression(lambda w: [w.gather(0, index), w.sin()], torch.randn(5))
+    with trainmod.load(export(model, (), tmp_path)) as module:
+        assert module.execute_forward_backward("forward", ())[1].shape == (2, 0)
+
+
 def test_a_complex_output_is_refused(tmp_path):
     class Spectrum(nn.Linear):
         def forward(self, x):

@@ -48,6 +48,8 @@ def _crop(x: Value, shape: dims.Shape, but: int | None = None) -> Value:
 
 @rule("gather")
 def gather(out: Result, x: Value, axis: int, index: Value, *_: object) -> Value:
+    if 0 in index.shape:  # which may then have any rank
+        return ops.full(out.shape, 0, x.dtype)
     x, index = _at_least_1d(x), _at_least_1d(index)
     axis %= x.rank
     picked = ops.gather(_crop(x, index.shape, axis), ops.check(index, x.shape[axis]), axis)
