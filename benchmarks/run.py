@@ -28,7 +28,7 @@ from benchmarks.workload import (
 Exports = dict[Key, Result]
 
 
-def _processor() -> str:
+def processor() -> str:
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     info = {key.strip(): value.strip() for key, _, value in lines}
     flags = info.get("flags", "").split()
@@ -86,7 +86,7 @@ def measure(
         "version": 2,
         "date": datetime.date.today().isoformat(),
         "machine": {
-            "processor": _processor(),
+            "processor": processor(),
             "threads": min(THREADS, len(os.sched_getaffinity(0))),
             "python": platform.python_version(),
         },

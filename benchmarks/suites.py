@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import pkgutil
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import THREADS, report
 from benchmarks.lab import Lab
+from benchmarks.run import processor
 
 # Each is a module of this package with a function `run(lab)`.
 SUITES = ("memory", "quantisation", "generation", "standalone", "browser")
@@ -14,7 +16,8 @@ SUITES = ("memory", "quantisation", "generation", "standalone", "browser")
 
 def run(name: str, lab: Lab, folder: Path) -> str:
     """Run a suite, and keep what it found in `folder` for `publish`."""
-    text: str = pkgutil.resolve_name(f"benchmarks.{name}:run")(lab)
+    found = pkgutil.resolve_name(f"benchmarks.{name}:run")(lab)
+    text = f"Measured on {datetime.date.today()} with {THREADS} cores of {processor()}.\n\n{found}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.md").write_text(text, encoding="utf-8")
     return text
