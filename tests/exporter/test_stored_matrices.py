@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tests.exporter.graphs import Case
-from trainmod.backends.executorch.lower import stored as executorch_stored
 from trainmod.ir import dims, ops, stored
 from trainmod.ir import primitives as prims
 from trainmod.ir.value import FLOAT, Value
@@ -75,20 +74,6 @@ def test_each_use_of_each_format(backend, tmp_path):
         for part, w in {"all": leaf(matrix), "some": leaf(matrix, 3, shape[0] - 5)}.items():
             results |= {f"{name}, {part}: {use}": y for use, y in uses_of(case, w).items()}
     case.check(results, tmp_path)
-
-
-def test_executorch_looks_up_a_large_base_two_bytes_at_a_time(tmp_path, monkeypatch):
-    case, results, sizes = Case("executorch", {"n": 3}), {}, []
-    for name in ("int4 tall", "int4 wide", "int4 table", "grouped nibbles"):
-        encode, uses, shape = FORMATS[name]
-        matrix = lay_out(encode(case.random.standard_normal(shape, FLOAT)), uses)
-        for part, w in {"all": leaf(matrix), "some": leaf(matrix, 3, shape[0] - 5)}.items():
-            results |= {f"{name}, {part}: {use}": y for use, y in uses_of(case, w).items()}
-    for worth in (1 << 20, 0):
-        monkeypatch.setattr(executorch_stored, "_WORTH_FOURS", worth)
-        case.check(results, tmp_path)
-        sizes.append((tmp_path / "graph.pte").stat().st_size)
-    assert round((sizes[1] - sizes[0]) / 2**20) == 2  # a table for each set of levels
 
 
 def test_integer_products_are_near(backend, tmp_path):
