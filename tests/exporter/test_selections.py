@@ -67,6 +67,20 @@ def test_guards(name, tmp_path):
     assert_right(Losses({name: GUARDED[name]}), "onnxruntime", tmp_path)
 
 
+@pytest.mark.thorough
+@pytest.mark.once_a_lowering
+def test_a_loop_over_a_selection_is_bounded_by_the_largest_batch(backend, tmp_path):
+    def by_row(h, mask, y):
+        return sum((i * row.square().sum() for i, row in enumerate(h[mask], 1)), h.sum())
+
+    model, rows = Losses({"by row": by_row}), {0: Dim("rows", max=4)}
+    path = export(model, batch(3, 2), tmp_path, backend, dynamic_shapes=(rows,) * 3)
+    with trainmod.load(path) as module:
+        for size in range(1, 5):
+            for chosen in range(size + 1):
+                assert_same(module, model, batch(size, chosen))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMON | MORE | GUARDED)
 def test_each_with_dynamic_shapes(name, backend, tmp_path):

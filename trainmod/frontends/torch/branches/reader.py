@@ -229,6 +229,8 @@ class Reader:
         """Branch on each value that `size` can have."""
         self.try_with_casts()
         low, high = counts.range_of(self._ours(size), self.ranges)
+        if high is not None:
+            high = dims.upper_bound(high, self._symbols.declared)
         if not (isinstance(low, int) and isinstance(high, int) and high - low < _MOST_VALUES):
             raise self.refusal(messages.plain_number(self._location()))
         for number in range(low, high):
