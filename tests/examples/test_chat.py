@@ -213,6 +213,9 @@ def test_export_tune_resume_chat_and_load_in_peft(
     bundle, tokens = example("bundle").Bundle.read(folder), tokenizer.apply_chat_template(first)
     tokens = tokens["input_ids"]
     with torch.no_grad():
+        for weight in (x for x in base.parameters() if x.ndim == 2):  # to int8, as ours are
+            peaks = weight.abs().amax(1, keepdim=True)
+            weight.copy_((weight / peaks * 127).round() * peaks / 127)
         tuned = PeftModel.from_pretrained(base, folder / "adapter")
         expected = tuned(torch.tensor([tokens])).logits[0].numpy()
     with trainmod.load(folder / bundle.artifact) as module:
@@ -221,5 +224,4 @@ def test_export_tune_resume_chat_and_load_in_peft(
         # In order, and then back to an earlier place in the cache.
         for end in (*range(len(tokens) - 10, len(tokens)), len(tokens) - 5):
             error = decoder.logits_after(tokens[:end]) - expected[end - 1]
-            # PEFT's base is float32, and ours is rounded to int8.
-            assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected[end - 1])
+            assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected[end - 1])
