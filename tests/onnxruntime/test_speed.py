@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.exporter.graphs import Case
+from trainmod.backends.onnxruntime.lower.raw_node import NODE
 from trainmod.backends.onnxruntime.lower.speed import speed_up
-from trainmod.backends.onnxruntime.lower.stored import NODE
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from trainmod.backends.onnxruntime.lower.raw_node import NODE, node
 from trainmod.backends.onnxruntime.lower.speed import speed_up
-from trainmod.backends.onnxruntime.lower.stored import NODE, has_loss, node
+from trainmod.backends.onnxruntime.lower.stored import has_loss
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph

@@ -14,6 +14,7 @@ from trainmod.backends.onnxruntime.lower.builder import Builder, Names
 from trainmod.backends.onnxruntime.lower.fusions import fuse
 from trainmod.backends.onnxruntime.lower.loops import lower_scan
 from trainmod.backends.onnxruntime.lower.operators import lower_value, product
+from trainmod.backends.onnxruntime.lower.raw_node import node
 from trainmod.ir import dims, loops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
@@ -70,7 +71,7 @@ def _fused_product(value: Value) -> Value | None:
     flags = {"transA": int(value["transpose_a"]), "transB": int(value["transpose_b"])}
     if not any(flags.values()):
         return None
-    return stored.node("FusedMatMul", value.inputs, value.shape, FLOAT, domain=MICROSOFT, **flags)
+    return node("FusedMatMul", value.inputs, value.shape, FLOAT, domain=MICROSOFT, **flags)
 
 
 def lower_values(b: Builder, graph: Graph, given: Mapping[Value, str]) -> dict[Value, str]:

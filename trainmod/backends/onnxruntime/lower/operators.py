@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmod.backends.onnxruntime.lower import barriers, exact, stored
+from trainmod.backends.onnxruntime.lower import barriers, exact, raw_node
 from trainmod.backends.onnxruntime.lower.builder import Builder
 from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
@@ -51,8 +51,8 @@ def lower_value(b: Builder, value: Value, inputs: Sequence[str]) -> str:
             return str(value["name"])
         case prims.CONSTANT, _:
             return b.names.constant(value["array"], value["name"])
-        case stored.NODE, _:
-            return stored.lower_node(b, value, inputs)
+        case raw_node.NODE, _:
+            return raw_node.lower_node(b, value, inputs)
         case prims.SIZE, _:
             return b.scalar(value["extent"])
         case prims.ARANGE, _:

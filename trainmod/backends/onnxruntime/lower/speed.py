@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from trainmod.backends.onnxruntime.lower.stored import node
+from trainmod.backends.onnxruntime.lower.raw_node import node
 from trainmod.ir import dims, ops
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph

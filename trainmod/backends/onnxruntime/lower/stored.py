@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from trainmod.arrays import Array
 from trainmod.backends.onnxruntime.format.edit import MICROSOFT
-from trainmod.backends.onnxruntime.lower.builder import Builder
+from trainmod.backends.onnxruntime.lower.raw_node import node
 from trainmod.ir import dims, ops, prefix
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
-from trainmod.ir.primitive import ANY, ONE_OR_MORE, DType, Primitive, declared
 from trainmod.ir.stored import NORMAL_LEVELS, Block, StoredMatrix
 from trainmod.ir.value import FLOAT, INT, Value
 from trainmod.passes.expand_stored import Expander, Tile, expand_stored, level_table, row_scales
-
-# One ONNX node, for an operator that no primitive stands for.
-NODE = Primitive("node", [ANY], ["kind", "fields", "shape", "dtype"], declared, None, ONE_OR_MORE)
 
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # Activations are rounded to [-64, 64]. With more, a pair of products overflows 16 bits on AVX2.
@@ -44,17 +37,6 @@ def expand(graph: Graph, *, in_order: bool = False) -> Graph:
 
 def has_loss(graph: Graph) -> bool:
     return any(dims.numel(x.shape) == 1 for x in graph.results[:1])
-
-
-def lower_node(b: Builder, value: Value, inputs: Sequence[str]) -> str:
-    return b.node(value["kind"], *inputs, **dict(value["fields"]))
-
-
-def node(
-    kind: str, inputs: Sequence[Value], shape: dims.Shape, dtype: DType = FLOAT, **fields: Any
-) -> Value:
-    """One ONNX node. `fields` are its attributes, and its domain if that is not the default."""
-    return Value(NODE, inputs, kind=kind, fields=tuple(fields.items()), shape=shape, dtype=dtype)
 
 
 class _OnnxExpander(Expander):
