@@ -7,6 +7,7 @@ import pytest
 
 from tests.exporter.graphs import Case
 from trainmod.backends.onnxruntime.lower.graph import prepared
+from trainmod.backends.onnxruntime.lower.stored import _DEEPEST
 from trainmod.ir import dims, ops, stored
 from trainmod.ir import primitives as prims
 from trainmod.ir.graph import Graph
@@ -26,6 +27,10 @@ def matrix(case, rows, columns, *, rotated=False, approximate=False):
 
 def linear(x, weight):
     return ops.matmul(x, weight, transpose_b=True)
+
+
+def kinds(y):
+    return [value.attrs.get("kind") for value in prepared(Graph.of([y]), in_order=False)]
 
 
 def normed(x):
@@ -57,6 +62,18 @@ def test_one_row_keeps_its_precision_and_its_nan(tmp_path):
     case.check(results, tmp_path)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_deepest_product_of_extreme_codes_does_not_overflow(rows, tmp_path):
+    case = Case("onnxruntime")
+    signs = np.repeat(np.array([[1], [-1]] * 8, FLOAT), _DEEPEST, 1)
+    held = lay_out(rounding.to_int8(signs, rotated=False), Uses(multiplied=True, looked_up=False))
+    weight = Value(prims.STORED, matrix=held, start=0, count=16)
+    near_one = 1 + case.random.random((rows, _DEEPEST), FLOAT) / 1000
+    y = linear(case.given(near_one), weight)
+    assert "MatMulIntegerToFloat" in kinds(y)
+    case.check({"y": y}, tmp_path, rtol=2e-6)
+
+
 @pytest.mark.parametrize(("form", "error"), [("rotated", 0.4), ("approximate", 0.01)])
 def test_each_rounded_row_keeps_its_own_scale_and_its_nan(form, error, tmp_path):
     case = Case("onnxruntime")
@@ -65,8 +82,7 @@ def test_each_rounded_row_keeps_its_own_scale_and_its_nan(form, error, tmp_path)
     scales = np.array([[1], [1], [1], [1e30], [1e-30], [1]], FLOAT)
     weight = matrix(case, 20, 64, **{form: True})
     y = linear(case.given(rows * scales), weight)
-    graph = prepared(Graph.of([y]), in_order=False)
-    assert "MatMulIntegerToFloat" in [value.attrs.get("kind") for value in graph]
+    assert "MatMulIntegerToFloat" in kinds(y)
     case.check({"y": y / ops.constant(scales)}, tmp_path, atol=error)
 
 
