@@ -28,7 +28,7 @@ from benchmarks.workload import (
 Exports = dict[Key, Result]
 
 
-def processor() -> str:
+def _processor() -> str:
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     info = {key.strip(): value.strip() for key, _, value in lines}
     flags = info.get("flags", "").split()
@@ -36,6 +36,14 @@ def processor() -> str:
     details = [f"family {info['cpu family']}, model {info['model']}"] if "model" in info else []
     details += ["AVX-512"] if "avx512f" in flags else ["AVX2"] if "avx2" in flags else []
     return f"{info.get('model name', 'a processor')} ({', '.join(details) or platform.machine()})"
+
+
+def machine() -> dict[str, str | int]:
+    return {
+        "processor": _processor(),
+        "threads": min(THREADS, len(os.sched_getaffinity(0))),
+        "python": platform.python_version(),
+    }
 
 
 def _enters(name: str, work: Workload) -> bool:
@@ -85,11 +93,7 @@ def measure(
     results: dict[str, Any] = {
         "version": 2,
         "date": datetime.date.today().isoformat(),
-        "machine": {
-            "processor": processor(),
-            "threads": min(THREADS, len(os.sched_getaffinity(0))),
-            "python": platform.python_version(),
-        },
+        "machine": machine(),
         "models": {},
         "optimizer": {},
     }

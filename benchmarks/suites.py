@@ -6,9 +6,9 @@ import datetime
 import pkgutil
 from pathlib import Path
 
-from benchmarks import THREADS, report
+from benchmarks import report
 from benchmarks.lab import Lab
-from benchmarks.run import processor
+from benchmarks.run import machine
 
 # Each is a module of this package with a function `run(lab)`.
 SUITES = ("memory", "quantisation", "generation", "standalone", "browser")
@@ -17,7 +17,8 @@ SUITES = ("memory", "quantisation", "generation", "standalone", "browser")
 def run(name: str, lab: Lab, folder: Path) -> str:
     """Run a suite, and keep what it found in `folder` for `publish`."""
     found = pkgutil.resolve_name(f"benchmarks.{name}:run")(lab)
-    text = f"Measured on {datetime.date.today()} with {THREADS} cores of {processor()}.\n\n{found}"
+    cores = "{threads} cores of {processor}".format_map(machine())
+    text = f"Measured on {datetime.date.today()} with {cores}.\n\n{found}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.md").write_text(text, encoding="utf-8")
     return text
